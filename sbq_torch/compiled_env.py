@@ -1,0 +1,127 @@
+"""Environments whose dynamics are compiled functions, under a Gymnasium shell."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from .errors import InputError, one_of, whole
+from .jit import borrow, inline, native
+from .spaces import Actions, Axes
+from .streams import new_stream, reseed
+
+
+@inline
+def observe_state(params: Any, state: np.ndarray, obs: np.ndarray) -> None:
+    """Show the first entries of the state; any further ones stay hidden."""
+    for axis in range(len(obs)):
+        obs[axis] = state[axis]
+
+
+class Dynamics(NamedTuple):
+    """Functions marked `inline` or `numba.njit`, which change nothing but `state`, `stream` and `obs`.
+
+    reset(params, state, stream): draw a start into `state`.
+    step(params, state, action, stream) -> (reward, terminated): `action` is an index, or a vector for a Box.
+    observe(params, state, obs): write the observation, one float per axis.
+    """
+
+    reset: Callable[..., None]
+    step: Callable[..., tuple[float, bool]]
+    observe: Callable[..., None] = observe_state
+
+
+class World(NamedTuple):
+    """All that an episode depends on."""
+
+    params: Any
+    state: np.ndarray
+    stream: np.ndarray
+    clock: np.ndarray  # one entry: steps taken in this episode
+    max_steps: int
+
+
+@functools.cache
+def episodic(dynamics: Dynamics) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Add seeding, observing and the step cap. The Gymnasium shell and the compiled loop both call these."""
+    reset, step, observe = dynamics
+
+    @inline
+    def begin(world: World, seed: int, obs: np.ndarray) -> None:
+        if seed >= 0:
+            reseed(world.stream, seed)
+        world.clock[0] = 0
+        reset(world.params, world.state, world.stream)
+        observe(world.params, world.state, obs)
+
+    @inline
+    def advance(world: World, action: Any, obs: np.ndarray) -> tuple[float, bool, bool]:
+        reward, terminated = step(world.params, world.state, action, world.stream)
+        observe(world.params, world.state, obs)
+        world.clock[0] += 1
+        return float(reward), bool(terminated), world.clock[0] >= world.max_steps
+
+    return begin, advance
+
+
+@functools.cache
+def _entry_points(dynamics: Dynamics) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    begin, advance = episodic(dynamics)
+    return (
+        native(lambda world, seed, obs: begin(borrow(world), seed, obs)),
+        native(lambda world, action, obs: advance(borrow(world), action, obs)),
+    )
+
+
+class CompiledEnv(gymnasium.Env):
+    """A Gymnasium environment that the trainer can run without returning to Python.
+
+    A subclass sets `dynamics`, and passes its `params` (a tuple of numbers and arrays) and an array to hold its
+    state. `max_steps` truncates episodes; None lets them run on. Overriding `reset` or `step` is allowed, and moves
+    training to the interpreted loop.
+    """
+
+    dynamics: Dynamics
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}  # noqa: RUF012
+
+    def __init__(
+        self,
+        observation_space: gymnasium.Space,
+        action_space: gymnasium.Space,
+        *,
+        state: np.ndarray,
+        params: Any = (),
+        max_steps: int | None = None,
+        render_mode: str | None = None,
+    ) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self.max_steps = None if max_steps is None else whole("max_steps", max_steps, 1)
+        self.render_mode = render_mode and one_of("render_mode", render_mode, self.metadata["render_modes"])
+        self.params, self.state = params, state
+        self.axes, self.actions = Axes(observation_space), Actions(action_space)
+        self._stream, self._clock = new_stream(None, "environment"), np.full(1, -1)
+        self._obs = np.zeros(self.axes.size)
+
+    @property
+    def world(self) -> World:
+        return World(self.params, self.state, self._stream, self._clock, self.max_steps or 2**62)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        _entry_points(self.dynamics)[0](self.world, -1 if seed is None else seed % 2**63, self._obs)
+        return self.axes.value(self._obs), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if self._clock[0] < 0:
+            raise gymnasium.error.ResetNeeded("call reset before step")
+        outcome = _entry_points(self.dynamics)[1](self.world, self.actions.code(action), self._obs)
+        return self.axes.value(self._obs), *outcome, {}
+
+    def render(self) -> Any:
+        return self.draw() if self.render_mode else None
+
+    def draw(self) -> np.ndarray:
+        """Return the present state as an RGB array of shape [height, width, 3]."""
+        raise InputError(f"{type(self).__name__} has no picture; give it a draw method")

@@ -1,0 +1,240 @@
+"""One description of a Gymnasium space, which feeds tables, kernels and networks alike.
+
+An observation becomes a float64 vector with one entry per axis. A finite action becomes its index, and a
+continuous action a float64 vector. Compiled code sees nothing else.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from .errors import InputError
+from .jit import inline
+
+MAX_AXES = 4096
+MAX_ACTIONS = 65_536
+_EXACT_INTEGERS = 2**53
+_LARGEST = float(np.finfo(np.float64).max)
+_UNBOUNDED = 1e30  # some environments write the largest float32 where they mean infinity
+
+Path = tuple[int | str, ...]
+
+
+def _leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(space, spaces.Tuple | spaces.Dict):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _leaves(part, (*path, key))
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary | spaces.Box):
+        yield path, space
+    else:
+        kind = f"{type(space).__module__}.{type(space).__name__}"
+        raise InputError(
+            f"cannot use the space {kind}; use Gymnasium's Discrete, MultiDiscrete, MultiBinary, Box, Tuple or Dict"
+        )
+
+
+def _bounds(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(leaf, spaces.Box):
+        low, high = leaf.low.astype(float).ravel(), leaf.high.astype(float).ravel()
+        return np.where(low <= -_UNBOUNDED, -np.inf, low), np.where(high >= _UNBOUNDED, np.inf, high)
+    if isinstance(leaf, spaces.MultiBinary):
+        return np.zeros(leaf.shape).ravel(), np.ones(leaf.shape).ravel()
+    low = np.ravel(leaf.start).astype(float)
+    high = low + np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec) - 1
+    if max(-low.min(), high.max()) >= _EXACT_INTEGERS:
+        raise InputError(f"{leaf} has values past 2**53; split it into smaller factors with MultiDiscrete")
+    return low, high
+
+
+def numbers(name: str, values: Any) -> np.ndarray:
+    """Return an array, tensor or nested list of numbers as an array, refusing text and ragged rows."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise InputError(f"{name} has rows of different lengths") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold numbers, not {values!r:.60}")
+    return array
+
+
+@inline
+def within(limits: np.ndarray, vector: np.ndarray) -> bool:
+    """Whether a vector is finite, with each discrete axis a whole number in its range. See `Axes.limits`."""
+    valid = True
+    for axis in range(len(vector)):
+        value = vector[axis]
+        valid &= (value >= limits[axis, 0]) & (value <= limits[axis, 1])
+        valid &= (value - np.floor(value)) * limits[axis, 2] == 0.0
+    return valid
+
+
+class Axes:
+    """A space as a flat list of axes: `low`, `high`, and whether each is `discrete`.
+
+    A Box axis accepts any finite value, since real environments overshoot their declared bounds.
+    """
+
+    def __init__(self, space: Space, name: str = "observation") -> None:
+        self.space, self.name = space, name
+        self._leaves = list(_leaves(space))
+        sizes = [math.prod(leaf.shape) for _, leaf in self._leaves]
+        self.size = sum(sizes)
+        if not 0 < self.size <= MAX_AXES:
+            raise InputError(f"the {name} space has {self.size:,} axes; from 1 to {MAX_AXES:,} are supported")
+        self.low, self.high = np.concatenate([_bounds(leaf) for _, leaf in self._leaves], axis=1)
+        self.discrete = np.repeat([not isinstance(leaf, spaces.Box) for _, leaf in self._leaves], sizes)
+        self.integer = np.repeat([leaf.dtype.kind != "f" for _, leaf in self._leaves], sizes)
+        accepted = np.where(self.discrete, [self.low, self.high], [[-_LARGEST], [_LARGEST]])
+        self.limits = np.ascontiguousarray(np.vstack([accepted, self.discrete]).T)
+        self._cuts = np.cumsum([0, *sizes])
+        self._plain = not self._leaves[0][0]
+        self._scalar = isinstance(space, spaces.Discrete)
+        self._row_shape = space.shape if space.shape == (self.size,) else None
+
+    def write(self, value: Any, out: np.ndarray) -> None:
+        """Write one value into `out`. This checks the shape; `within` or `check` does the range."""
+        kind = type(value)
+        if kind is np.ndarray and value.shape == self._row_shape and value.dtype.kind in "biuf":
+            out[:] = value
+        elif self._scalar and (kind is int or kind is np.int64):
+            out[0] = value
+        else:
+            for (path, leaf), start, stop in zip(self._leaves, self._cuts, self._cuts[1:], strict=False):
+                part = numbers(self.name, self._part(value, path))
+                if part.shape != leaf.shape:
+                    raise InputError(f"{self.name} has shape {part.shape}, but {leaf} needs {leaf.shape}")
+                out[start:stop] = part.ravel()
+
+    def vector(self, value: Any) -> np.ndarray:
+        """Return one value as a checked vector."""
+        out = np.empty(self.size)
+        self.write(value, out)
+        self.check(out[None])
+        return out
+
+    def matrix(self, batch: Any) -> np.ndarray:
+        """Return a batch as a [rows, axes] array, with shapes checked but not ranges.
+
+        A batch is an array or tensor, a list of values, or a tuple or dict of batches shaped like the space.
+        """
+        if self._plain:
+            return self._block(batch, self.space)
+        if hasattr(batch, "shape") and batch.shape[1:] == (self.size,):
+            return np.ascontiguousarray(numbers(self.name, batch), dtype=float)
+        if isinstance(batch, Mapping | tuple):
+            blocks = [self._block(self._part(batch, path), leaf) for path, leaf in self._leaves]
+        elif isinstance(batch, list | np.ndarray):
+            blocks = [self._block([self._part(row, path) for row in batch], leaf) for path, leaf in self._leaves]
+        else:
+            raise InputError(f"{batch!r:.60} is not a batch of {self.name}s from {self.space}")
+        if len({len(block) for block in blocks}) > 1:
+            raise InputError(f"the parts of the {self.name} batch have different lengths")
+        return np.hstack(blocks)
+
+    def check(self, matrix: np.ndarray) -> np.ndarray:
+        """Return a matrix of valid rows, or name its first bad entry."""
+        low, high, _ = self.limits.T
+        valid = (matrix >= low) & (matrix <= high) & ((matrix == np.floor(matrix)) | ~self.discrete)
+        if valid.all():
+            return matrix
+        row, axis = np.argwhere(~valid)[0]
+        kind = "a whole number " if self.discrete[axis] else ""
+        needed = f"{kind}from {low[axis]:.16g} to {high[axis]:.16g}" if high[axis] < _LARGEST else "finite"
+        where = f" in row {row}" if len(matrix) > 1 else ""
+        raise InputError(
+            f"{self.name}{where} is outside its space: axis {axis} is {matrix[row, axis]:g}, but must be {needed}"
+        )
+
+    def is_single(self, value: Any) -> bool:
+        """Whether `value` is one member of the space, as opposed to a batch."""
+        if not self._plain and (isinstance(value, list) or getattr(value, "ndim", 1) > 1):
+            return False
+        path, leaf = self._leaves[0]
+        return numbers(self.name, self._part(value, path)).ndim <= len(leaf.shape)
+
+    def value(self, vector: np.ndarray) -> Any:
+        """Return a vector as the member of the space that it stands for."""
+        if self._plain:
+            return _leaf_value(self.space, vector)
+        parts = iter(np.split(vector, self._cuts[1:-1]))
+        return _assemble(self.space, lambda leaf: _leaf_value(leaf, next(parts)))
+
+    def _block(self, batch: Any, leaf: Any) -> np.ndarray:
+        block, width = numbers(self.name, batch), math.prod(leaf.shape)
+        column = leaf.shape == () and block.shape[1:] == (1,)
+        if block.ndim == 0 or (block.shape[1:] != leaf.shape and block.shape != (0,) and not column):
+            needed = ", ".join(["rows", *map(str, leaf.shape)])
+            raise InputError(f"a batch of {self.name}s from {leaf} needs shape ({needed}), not {block.shape}")
+        return np.require(block.reshape(len(block), width), float, "CW")
+
+    def _part(self, value: Any, path: Path) -> Any:
+        part, space = value, self.space
+        try:
+            for key in path:
+                if len(part) != len(space):  # type: ignore[arg-type]
+                    raise LookupError
+                part, space = part[key], space[key]  # type: ignore[index]
+        except (LookupError, TypeError):
+            raise InputError(f"{self.name} {value!r:.60} does not have the parts of {self.space}") from None
+        return part
+
+
+def _leaf_value(leaf: Any, entries: np.ndarray) -> Any:
+    return entries.astype(leaf.dtype).reshape(leaf.shape) if type(leaf) is not spaces.Discrete else int(entries[0])
+
+
+def _assemble(space: Space, next_leaf: Callable[[Space], Any]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _assemble(part, next_leaf) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_assemble(part, next_leaf) for part in space)
+    return next_leaf(space)
+
+
+class Actions:
+    """An action space. Finite actions are coded 0 to `count` - 1, last axis fastest; a Box has `count` 0."""
+
+    def __init__(self, space: Space) -> None:
+        self.space, self.axes = space, Axes(space, "action")
+        self.continuous = isinstance(space, spaces.Box)
+        self._first = int(space.start) if isinstance(space, spaces.Discrete) else None
+        if self.continuous:
+            if self.axes.integer.any() or not np.isfinite([self.axes.low, self.axes.high]).all():
+                raise InputError(f"the action space {space} must be a bounded Box of floats, or a discrete space")
+            self.sizes: tuple[int, ...] = ()
+            self.count = 0
+            # Unlike observations, actions must keep to their bounds.
+            self.axes.limits[:, 0], self.axes.limits[:, 1] = self.axes.low, self.axes.high
+            return
+        if not self.axes.discrete.all():
+            raise InputError(f"the action space {space} must be discrete throughout, or a single Box")
+        self.sizes = tuple(int(size) for size in self.axes.high - self.axes.low + 1)
+        self.count = math.prod(self.sizes)
+        if self.count > MAX_ACTIONS:
+            raise InputError(f"the action space has {self.count:,} actions; at most {MAX_ACTIONS:,} are supported")
+
+    def code(self, action: Any) -> Any:
+        """Return the checked code of an action that `env.step` accepts."""
+        if self._first is not None and type(action) is int and 0 <= action - self._first < self.count:
+            return action - self._first
+        code = self._encode(self.axes.vector(action)[None])[0]
+        return code if self.continuous else int(code)
+
+    def codes(self, batch: Any) -> np.ndarray:
+        return self._encode(self.axes.check(self.axes.matrix(batch)))
+
+    def action(self, code: Any) -> Any:
+        """Return the action that a code stands for."""
+        if self._first is not None:
+            return int(code) + self._first
+        return self.axes.value(code if self.continuous else np.unravel_index(code, self.sizes) + self.axes.low)
+
+    def _encode(self, matrix: np.ndarray) -> np.ndarray:
+        if self.continuous:
+            return matrix
+        return np.asarray(np.ravel_multi_index(tuple((matrix - self.axes.low).astype(np.int64).T), self.sizes))

@@ -1,0 +1,58 @@
+"""Random streams for compiled code.
+
+A stream is one 64-bit word (SplitMix64; Steele, Lea and Flood 2014), so it fits in a buffer, travels in a
+checkpoint, and costs nothing to reseed for each episode.
+"""
+
+import math
+import zlib
+
+import numpy as np
+
+from .jit import inline, native
+
+_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
+_FIRST = np.uint64(0xBF58476D1CE4E5B9)
+_SECOND = np.uint64(0x94D049BB133111EB)
+
+
+def derive_seed(seed: int | None, purpose: str) -> int:
+    """Return a 62-bit seed unrelated to those of other purposes. None draws from the operating system."""
+    sequence = np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()),))
+    return int(sequence.generate_state(1, np.uint64)[0]) >> 2
+
+
+def new_stream(seed: int | None, purpose: str) -> np.ndarray:
+    return np.array([derive_seed(seed, purpose)], dtype=np.int64)
+
+
+@inline
+def scramble(word: np.uint64) -> np.uint64:
+    word = (word ^ (word >> np.uint64(30))) * _FIRST
+    word = (word ^ (word >> np.uint64(27))) * _SECOND
+    return word ^ (word >> np.uint64(31))
+
+
+@inline
+def reseed(stream: np.ndarray, seed: int) -> None:
+    stream[0] = np.int64(scramble(np.uint64(seed)))
+
+
+@native
+def uniform(stream: np.ndarray) -> float:
+    """Draw from [0, 1)."""
+    word = np.uint64(stream[0]) + _INCREMENT
+    stream[0] = np.int64(word)
+    return float(np.int64(scramble(word) >> np.uint64(11))) * 2.0**-53
+
+
+@inline
+def below(stream: np.ndarray, count: int) -> int:
+    """Draw from 0, ..., count - 1."""
+    return int(uniform(stream) * count)
+
+
+@inline
+def normal(stream: np.ndarray) -> float:
+    """Draw from the standard normal law (Box-Muller)."""
+    return math.sqrt(-2.0 * math.log(1.0 - uniform(stream))) * math.cos(2.0 * math.pi * uniform(stream))
