@@ -8,7 +8,8 @@ import gymnasium
 import numpy as np
 
 from .errors import InputError, one_of, whole
-from .jit import borrow, inline, native
+from .jit import inline, native
+from .packing import Packed
 from .spaces import Actions, Axes
 from .streams import new_stream, reseed
 
@@ -67,18 +68,14 @@ def episodic(dynamics: Dynamics) -> tuple[Callable[..., Any], Callable[..., Any]
 
 
 @functools.cache
-def _entry_points(dynamics: Dynamics) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    begin, advance = episodic(dynamics)
-    return (
-        native(lambda world, seed, obs: begin(borrow(world), seed, obs)),
-        native(lambda world, action, obs: advance(borrow(world), action, obs)),
-    )
+def _entry_points(dynamics: Dynamics) -> list[Callable[..., Any]]:
+    return [native(function) for function in episodic(dynamics)]
 
 
 class CompiledEnv(gymnasium.Env):
     """A Gymnasium environment that the trainer can run without returning to Python.
 
-    A subclass sets `dynamics`, and passes its `params` (a tuple of numbers and arrays) and an array to hold its
+    A subclass sets `dynamics`, and passes its `params` (a NamedTuple of numbers and arrays) and an array to hold its
     state. `max_steps` truncates episodes; None lets them run on. Overriding `reset` or `step` is allowed, and moves
     training to the interpreted loop.
     """
@@ -104,9 +101,14 @@ class CompiledEnv(gymnasium.Env):
         self._stream, self._clock = new_stream(None, "environment"), np.full(1, -1)
         self._obs = np.zeros(self.axes.size)
 
-    @property
-    def world(self) -> World:
-        return World(self.params, self.state, self._stream, self._clock, self.max_steps or 2**62)
+    @functools.cached_property
+    def world(self) -> Packed:
+        return Packed(World(self.params, self.state, self._stream, self._clock, self.max_steps or 2**62))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("params", "state", "max_steps"):
+            vars(self).pop("world", None)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)

@@ -12,9 +12,9 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from .errors import InputError
-from .jit import inline
+from .jit import inline, native
 
-MAX_AXES = 4096
+MAX_AXES = 2**20
 MAX_ACTIONS = 65_536
 _EXACT_INTEGERS = 2**53
 _LARGEST = float(np.finfo(np.float64).max)
@@ -69,8 +69,25 @@ def within(limits: np.ndarray, vector: np.ndarray) -> bool:
     for axis in range(len(vector)):
         value = vector[axis]
         valid &= (value >= limits[axis, 0]) & (value <= limits[axis, 1])
-        valid &= (value - np.floor(value)) * limits[axis, 2] == 0.0
+        valid &= (value == np.floor(value)) | (limits[axis, 2] == 0.0)
     return valid
+
+
+@inline
+def within_integers(limits: np.ndarray, vector: np.ndarray) -> bool:
+    """`within`, for arrays of integers."""
+    signs = 0
+    for axis in range(len(vector)):
+        signs |= (vector[axis] - limits[axis, 0]) | (limits[axis, 1] - vector[axis])
+    return signs >= 0
+
+
+@native
+def _first_outside(limits: np.ndarray, matrix: np.ndarray) -> int:
+    for row in range(len(matrix)):
+        if not within(limits, matrix[row]):
+            return row
+    return -1
 
 
 class Axes:
@@ -125,7 +142,7 @@ class Axes:
         if self._plain:
             return self._block(batch, self.space)
         if hasattr(batch, "shape") and batch.shape[1:] == (self.size,):
-            return np.ascontiguousarray(numbers(self.name, batch), dtype=float)
+            return np.require(numbers(self.name, batch), float, "CW")
         if isinstance(batch, Mapping | tuple):
             blocks = [self._block(self._part(batch, path), leaf) for path, leaf in self._leaves]
         elif isinstance(batch, list | np.ndarray):
@@ -136,13 +153,17 @@ class Axes:
             raise InputError(f"the parts of the {self.name} batch have different lengths")
         return np.hstack(blocks)
 
+    def checked(self, batch: Any) -> np.ndarray:
+        """Return a batch as a checked [rows, axes] array."""
+        return self.check(self.matrix(batch))
+
     def check(self, matrix: np.ndarray) -> np.ndarray:
         """Return a matrix of valid rows, or name its first bad entry."""
-        low, high, _ = self.limits.T
-        valid = (matrix >= low) & (matrix <= high) & ((matrix == np.floor(matrix)) | ~self.discrete)
-        if valid.all():
+        row = _first_outside(self.limits, matrix)
+        if row < 0:
             return matrix
-        row, axis = np.argwhere(~valid)[0]
+        low, high, _ = self.limits.T
+        axis = next(axis for axis in range(self.size) if not within(self.limits[axis:], matrix[row, axis : axis + 1]))
         kind = "a whole number " if self.discrete[axis] else ""
         needed = f"{kind}from {low[axis]:.16g} to {high[axis]:.16g}" if high[axis] < _LARGEST else "finite"
         where = f" in row {row}" if len(matrix) > 1 else ""
@@ -163,6 +184,10 @@ class Axes:
             return _leaf_value(self.space, vector)
         parts = iter(np.split(vector, self._cuts[1:-1]))
         return _assemble(self.space, lambda leaf: _leaf_value(leaf, next(parts)))
+
+    def batch(self, matrix: np.ndarray) -> np.ndarray:
+        """Return rows in the space's own shape and dtype. Those of a Tuple or Dict stay as they are."""
+        return matrix.astype(self.space.dtype).reshape(len(matrix), *self._leaves[0][1].shape) if self._plain else matrix
 
     def _block(self, batch: Any, leaf: Any) -> np.ndarray:
         block, width = numbers(self.name, batch), math.prod(leaf.shape)
@@ -226,13 +251,27 @@ class Actions:
         return code if self.continuous else int(code)
 
     def codes(self, batch: Any) -> np.ndarray:
-        return self._encode(self.axes.check(self.axes.matrix(batch)))
+        return self._encode(self.axes.checked(batch))
+
+    def empty_codes(self, rows: int) -> np.ndarray:
+        return np.zeros((rows, self.axes.size)) if self.continuous else np.zeros(rows, dtype=np.int64)
 
     def action(self, code: Any) -> Any:
         """Return the action that a code stands for."""
         if self._first is not None:
             return int(code) + self._first
-        return self.axes.value(code if self.continuous else np.unravel_index(code, self.sizes) + self.axes.low)
+        return self.axes.value(self.vectors(code))
+
+    def vectors(self, codes: Any) -> np.ndarray:
+        """Return codes as vectors, with one more dimension for the action's axes."""
+        return codes if self.continuous else np.stack(np.unravel_index(codes, self.sizes), axis=-1) + self.axes.low
+
+    def batch(self, codes: np.ndarray) -> np.ndarray:
+        """Return codes as an array of actions, one per row."""
+        vectors = self.vectors(codes)
+        if self.space.shape is None:
+            return np.array([self.axes.value(vector) for vector in vectors])
+        return self.axes.batch(vectors)
 
     def _encode(self, matrix: np.ndarray) -> np.ndarray:
         if self.continuous:

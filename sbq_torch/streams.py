@@ -9,7 +9,7 @@ import zlib
 
 import numpy as np
 
-from .jit import inline, native
+from .jit import inline
 
 _INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 _FIRST = np.uint64(0xBF58476D1CE4E5B9)
@@ -38,18 +38,24 @@ def reseed(stream: np.ndarray, seed: int) -> None:
     stream[0] = np.int64(scramble(np.uint64(seed)))
 
 
-@native
-def uniform(stream: np.ndarray) -> float:
-    """Draw from [0, 1)."""
+@inline
+def bits(stream: np.ndarray) -> np.uint64:
+    """Draw 64 random bits."""
     word = np.uint64(stream[0]) + _INCREMENT
     stream[0] = np.int64(word)
-    return float(np.int64(scramble(word) >> np.uint64(11))) * 2.0**-53
+    return scramble(word)
+
+
+@inline
+def uniform(stream: np.ndarray) -> float:
+    """Draw from [0, 1)."""
+    return float(np.int64(bits(stream) >> np.uint64(11))) * 2.0**-53
 
 
 @inline
 def below(stream: np.ndarray, count: int) -> int:
-    """Draw from 0, ..., count - 1."""
-    return int(uniform(stream) * count)
+    """Draw from 0, ..., count - 1, for a count of at most 2**24."""
+    return np.int64((bits(stream) >> np.uint64(24)) * np.uint64(count) >> np.uint64(40))
 
 
 @inline

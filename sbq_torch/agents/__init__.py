@@ -1,1 +1,1 @@
-"""."""
+"""The agents. They know no environment, logger or file layout."""

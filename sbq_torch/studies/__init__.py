@@ -1,1 +1,1 @@
-"""."""
+"""Many runs: planning, running in parallel, tuning and reporting."""

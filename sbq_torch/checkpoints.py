@@ -1,0 +1,74 @@
+"""The checkpoint file: tensors and plain data only, written atomically and read without running code."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+
+from .errors import InputError
+from .files import replacing
+from .run_folder import CHECKPOINT
+from .settings import plain
+
+FORMAT = 1
+
+
+def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        try:
+            torch.save({"format": FORMAT, **contents}, file)
+        except RuntimeError as error:
+            # torch hides a failed write, such as a full disk, behind an error from closing its archive.
+            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    """Read a checkpoint, or that of a run folder."""
+    path = path / CHECKPOINT if path.is_dir() else path
+    if not path.is_file():
+        raise InputError(f"there is no checkpoint at {path}")
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load does not verify checksums
+            if archive.testzip():
+                raise zipfile.BadZipFile
+        contents = torch.load(path, map_location="cpu", weights_only=True)
+        version = contents["format"]
+    except PermissionError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{path} is damaged, or is not an sbq_torch checkpoint ({type(error).__name__}); "
+            "restore it, or delete it to train afresh"
+        ) from error
+    if version != FORMAT:
+        raise InputError(f"{path} has format {version!r}, but this release reads format {FORMAT}; upgrade sbq_torch")
+    return contents
+
+
+def space_to_data(space: Any) -> dict[str, Any]:
+    if isinstance(space, spaces.Dict):
+        return {"Dict": [[plain(key), space_to_data(part)] for key, part in space.items()]}
+    if isinstance(space, spaces.Tuple):
+        return {"Tuple": [space_to_data(part) for part in space]}
+    kind = next(kind for kind in _FIELDS if isinstance(space, getattr(spaces, kind)))
+    return {kind: {field: plain(getattr(space, field)) for field in _FIELDS[kind]}, "dtype": str(space.dtype)}
+
+
+def space_from_data(data: dict[str, Any]) -> Space:
+    if "Dict" in data:
+        return spaces.Dict([(key, space_from_data(part)) for key, part in data["Dict"]])
+    if "Tuple" in data:
+        return spaces.Tuple(space_from_data(part) for part in data["Tuple"])
+    if "MultiBinary" in data:
+        return spaces.MultiBinary(**data["MultiBinary"])
+    kind = next(kind for kind in _FIELDS if kind in data)
+    fields = {field: np.array(value, dtype=data["dtype"]) for field, value in data[kind].items()}
+    if kind == "Discrete":
+        return spaces.Discrete(int(fields["n"]), start=int(fields["start"]), dtype=data["dtype"])
+    return getattr(spaces, kind)(**fields, dtype=data["dtype"])
+
+
+_FIELDS = {"Discrete": ("n", "start"), "MultiDiscrete": ("nvec", "start"), "MultiBinary": ("n",), "Box": ("low", "high")}
