@@ -71,4 +71,9 @@ def space_from_data(data: dict[str, Any]) -> Space:
     return getattr(spaces, kind)(**fields, dtype=data["dtype"])
 
 
-_FIELDS = {"Discrete": ("n", "start"), "MultiDiscrete": ("nvec", "start"), "MultiBinary": ("n",), "Box": ("low", "high")}
+_FIELDS = {
+    "Discrete": ("n", "start"),
+    "MultiDiscrete": ("nvec", "start"),
+    "MultiBinary": ("n",),
+    "Box": ("low", "high"),
+}

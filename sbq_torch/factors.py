@@ -28,7 +28,9 @@ class Factors:
         self.axes, box_axes = axes, np.flatnonzero(~axes.discrete)
         entries = list(bins) if isinstance(bins, list | tuple | np.ndarray) else [bins] * max(len(box_axes), 1)
         if len(entries) != max(len(box_axes), 1):
-            raise InputError(f"bins needs one number, or {len(box_axes)} entries (one per Box axis), not {len(entries)}")
+            raise InputError(
+                f"bins needs one number, or {len(box_axes)} entries (one per Box axis), not {len(entries)}"
+            )
         self.cuts = [np.empty(0)] * axes.size
         for axis, entry in zip(box_axes, entries, strict=False):
             self.cuts[axis] = _cuts(entry, axes.low[axis], axes.high[axis], axes.integer[axis])

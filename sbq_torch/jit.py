@@ -94,7 +94,9 @@ def native(function: Function) -> Function:
     tools = [_text(__file__), _text(intrinsics.__file__), _text(packing.__file__)]
     digest = hashlib.sha256(repr([sources, tools, numba.config.BOUNDSCHECK]).encode()).hexdigest()[:20]
     # A closure's cells would enter Numba's cache key, and differ in every process; a global does not.
-    entry = FunctionType(_FORWARDS[function.__code__.co_argcount - 1].__code__, {"_target": inline(function), "__name__": __name__})
+    entry = FunctionType(
+        _FORWARDS[function.__code__.co_argcount - 1].__code__, {"_target": inline(function), "__name__": __name__}
+    )
     entry.__qualname__ = f"{function.__name__.strip('<>')}_{digest}"
     dispatcher = numba.njit(entry, error_model="numpy", no_cfunc_wrapper=True, nogil=True)
     try:

@@ -66,7 +66,9 @@ class RunFolder:
         if stored is None:
             if self.checkpoint.exists() or (self.path / "eval.csv").exists():
                 raise InputError(f"{self.path} holds results but no config.json; choose another folder")
-        elif difference := first_difference(*({key: side.get(key) for key in _MUST_MATCH} for side in (config, stored))):
+        elif difference := first_difference(
+            *({key: side.get(key) for key in _MUST_MATCH} for side in (config, stored))
+        ):
             raise InputError(f"{self.path} holds a run with other settings ({difference}); choose another folder")
 
     @contextlib.contextmanager
@@ -77,7 +79,9 @@ class RunFolder:
         try:
             lock.acquire()
         except filelock.Timeout:
-            raise RunInUseError(f"another process is writing {self.path}; wait for it or choose another folder") from None
+            raise RunInUseError(
+                f"another process is writing {self.path}; wait for it or choose another folder"
+            ) from None
         try:
             yield
         finally:

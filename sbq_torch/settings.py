@@ -47,16 +47,17 @@ def unchecked(_name: str, value: Any) -> Any:
     return value
 
 
-def defaults_of(cls: type) -> dict[str, Any]:
-    """Every keyword that a class takes after the two spaces, with its default, following `**settings` upwards."""
+def defaults_of(cls: Callable[..., Any]) -> dict[str, Any]:
+    """Every setting that an agent or environment takes, with its default, following `**settings` upwards."""
     defaults: dict[str, Any] = {}
-    for base in cls.__mro__:
-        if not inspect.isfunction(vars(base).get("__init__")):
-            continue
-        parameters = list(inspect.signature(vars(base)["__init__"]).parameters.values())
+    builders = [vars(base).get("__init__") for base in cls.__mro__] if isinstance(cls, type) else [cls]
+    for builder in filter(inspect.isfunction, builders):
+        parameters = list(inspect.signature(builder).parameters.values())
         for parameter in parameters:
             if parameter.default is not parameter.empty:
                 defaults.setdefault(parameter.name, parameter.default)
+            elif parameter in parameters[3:] and not str(parameter).startswith("*"):
+                defaults.setdefault(parameter.name, None)
         if parameters[-1].kind is not inspect.Parameter.VAR_KEYWORD:
             break
     return defaults

@@ -148,7 +148,13 @@ class Agent(torch.nn.Module):
         rewards, terminated = numbers("rewards", rewards), numbers("terminated", terminated)
         if rewards.ndim != 1 or terminated.ndim != 1:
             raise InputError(f"rewards and terminated need shape (rows,), not {rewards.shape} and {terminated.shape}")
-        columns = (self.axes.checked(obs), self.actions.codes(actions), rewards, self.axes.checked(next_obs), terminated)
+        columns = (
+            self.axes.checked(obs),
+            self.actions.codes(actions),
+            rewards,
+            self.axes.checked(next_obs),
+            terminated,
+        )
         if len({len(column) for column in columns}) > 1:
             raise InputError(f"fit needs five columns of one length, not {[len(column) for column in columns]}")
         for row in np.flatnonzero(~np.isfinite(rewards))[:1]:

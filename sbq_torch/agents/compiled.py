@@ -83,7 +83,9 @@ def _entry_points(rules: Rules) -> _EntryPoints:
     @native
     def fit_rows(agent: Any, log: _Log, start: int, stop: int) -> int:
         for row in range(start, stop):
-            carry_on = update(agent, log.obs[row], log.actions[row], log.rewards[row], log.next_obs[row], log.ended[row])
+            carry_on = update(
+                agent, log.obs[row], log.actions[row], log.rewards[row], log.next_obs[row], log.ended[row]
+            )
             agent.policy.steps[0] += 1
             if not carry_on:
                 return row + 1

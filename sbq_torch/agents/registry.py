@@ -47,7 +47,9 @@ def load(path: str | os.PathLike[str], **settings: Any) -> Agent:
     settings = {name: snapshot["settings"][name] for name in names} | settings
     for name, value in settings.items():
         if isinstance(value, dict) and PYTHON_OBJECT in value:
-            raise InputError(f"{name} was the Python object {value[PYTHON_OBJECT]}; pass it again: load(path, {name}=...)")
+            raise InputError(
+                f"{name} was the Python object {value[PYTHON_OBJECT]}; pass it again: load(path, {name}=...)"
+            )
     agent = cls(space_from_data(snapshot["observation_space"]), space_from_data(snapshot["action_space"]), **settings)
     agent.restore(snapshot)
     return agent

@@ -103,7 +103,9 @@ def locate(agent: State, obs: np.ndarray) -> int:
 
 
 @inline
-def broadcast(kernel: Kernel, graph: Graph, entry: np.uint64, stop: np.uint64, action: np.uint64, amount: float) -> None:
+def broadcast(
+    kernel: Kernel, graph: Graph, entry: np.uint64, stop: np.uint64, action: np.uint64, amount: float
+) -> None:
     """QK(x, a) += amount k(s, x). Indices are unsigned, which skips the check for negative ones."""
     q, rows, ranks, weights = kernel.q, graph.rows, graph.ranks, kernel.weights
     while entry + _FOUR <= stop:  # four reads before any write, since a read must wait to see if a write hits it

@@ -12,6 +12,7 @@ from ..compiled_env import CompiledEnv
 from ..errors import InputError
 from ..settings import plain
 from ..solver import DEFAULT_CAP, FiniteModel, ScoreRange
+from .rollout import is_bare_compiled
 
 
 def check_env(env: Any) -> None:
@@ -50,18 +51,19 @@ def episode_cap(env: gymnasium.Env) -> int:
     return (env.spec and env.spec.max_episode_steps) or (own if isinstance(own, int) else None) or DEFAULT_CAP
 
 
-# Wrappers do not pass attributes through, which is right here: any of them could change the rewards.
+def _is_altered(env: gymnasium.Env) -> bool:
+    """An override could change the rewards. So could a wrapper, but those do not pass attributes through."""
+    return isinstance(env, CompiledEnv) and not is_bare_compiled(env)
 
 
 def model_of(env: gymnasium.Env) -> FiniteModel | None:
-    model = getattr(env, "finite_model", None)
-    return model() if model else None
+    return env.finite_model() if hasattr(env, "finite_model") and not _is_altered(env) else None
 
 
 def score_range_of(env: gymnasium.Env, max_steps: int) -> ScoreRange | None:
     """From the exact model if there is one, or else from the environment's own `score_range`."""
     source = model_of(env) or env
-    return source.score_range(max_steps) if hasattr(source, "score_range") else None
+    return source.score_range(max_steps) if hasattr(source, "score_range") and not _is_altered(env) else None
 
 
 def describe_env(env: Any) -> dict[str, Any]:

@@ -13,10 +13,17 @@ from .environments import check_pair, episode_cap
 from .interrupts import honour_interrupt
 from .rollout import SEEDS, Rollout, first_observation, own_copy
 
+_MAX_BATCH = 100
+
 
 class Evaluation(NamedTuple):
     returns: np.ndarray  # undiscounted, one per episode
     lengths: np.ndarray
+
+
+def copies_needed(agent: Agent, episodes: int) -> int:
+    """How many environments to give `evaluate`."""
+    return min(max(episodes, 1), _MAX_BATCH) if agent.evaluates_in_batches() else 1
 
 
 def evaluate(

@@ -44,7 +44,9 @@ class EventLog:
 
     def hyperparameters(self, values: dict[str, Any]) -> None:
         """No experiment is declared, so TensorBoard shows the union of all agents' columns."""
-        flat = {key: value if isinstance(value, int | float | str) else json.dumps(value) for key, value in values.items()}
+        flat = {
+            key: value if isinstance(value, int | float | str) else json.dumps(value) for key, value in values.items()
+        }
         self._write(summary=hparams_pb(flat))
 
     def flush(self) -> None:

@@ -17,12 +17,11 @@ from ..agents.base import Agent
 from ..errors import InputError, number, whole
 from ..streams import derive_seed
 from .environments import check_pair, copy_env, describe_env, episode_cap, model_of, score_range_of
-from .evaluation import Evaluation, evaluate
+from .evaluation import Evaluation, copies_needed, evaluate
 from .interrupts import Interrupted, deferring_interrupts, honour_interrupt
 from .protocol import Protocol
 from .rollout import Rollout
 
-_MAX_BATCH = 100  # environments stepped side by side in evaluation
 _MAX_SOLVED_GAMMA = 0.999
 _TAGS = {"mean_return": "mean_reward", "std_return": "std_reward", "mean_length": "mean_ep_length"}
 
@@ -142,7 +141,7 @@ class Trainer:
 
     @functools.cached_property
     def _eval_envs(self) -> list[gymnasium.Env]:
-        count = min(self.protocol.episodes, _MAX_BATCH) if self.agent.evaluates_in_batches() else 1
+        count = copies_needed(self.agent, self.protocol.episodes)
         if self._copies_eval_env:
             return [copy_env(self._eval_env or self.env) for _ in range(count)]  # type: ignore[arg-type]
         return [self._eval_env() for _ in range(count)] if callable(self._eval_env) else [self._eval_env]  # type: ignore[list-item]

@@ -1,0 +1,113 @@
+"""Environments by name."""
+
+import difflib
+import pkgutil
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+
+from sbq_torch.errors import InputError, one_of
+from sbq_torch.imports import import_object
+from sbq_torch.settings import defaults_of
+
+from .toy_text import as_table_if_possible, with_factors
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """A task, its step budget and its evaluation protocol. The environment's `metric` is the paper's metric."""
+
+    gym_id: str
+    entry_point: str
+    steps: int
+    eval_every: int = 100
+    eval_growth: float = 0.05
+    eval_episodes: int = 100
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        defaults = defaults_of(pkgutil.resolve_name(self.entry_point))
+        return {name: value for name, value in defaults.items() if name != "render_mode"}
+
+
+BENCHMARKS = {
+    "dna-promoter": Benchmark("sbq/DnaPromoter-v0", "sbq_envs.dna_promoter:DnaPromoter", 300_000),
+    "lights-out": Benchmark("sbq/LightsOut-v0", "sbq_envs.lights_out:LightsOut", 150_000),
+    "network-routing": Benchmark("sbq/NetworkRouting-v0", "sbq_envs.network_routing:NetworkRouting", 20_000),
+    "so101-reach": Benchmark("sbq/So101Reach-v0", "sbq_envs.so101_reach:So101Reach", 300_000),
+    "danger-maze": Benchmark("sbq/DangerMaze-v0", "sbq_envs.grids:DangerMaze", 100_000),
+    "four-room": Benchmark("sbq/FourRoom-v0", "sbq_envs.grids:FourRoom", 80_000),
+    "doorkey": Benchmark("sbq/DoorKey-v0", "sbq_envs.minigrid_tasks:doorkey", 30_000, eval_episodes=50),
+    "lavagap": Benchmark("sbq/LavaGap-v0", "sbq_envs.minigrid_tasks:lavagap", 500_000, eval_episodes=50),
+    "taxi": Benchmark("sbq/Taxi-v0", "sbq_envs.toy_text:taxi", 200_000),
+    "bumps-1d": Benchmark("sbq/Bumps1d-v0", "sbq_envs.bumps:Bumps", 100_000, 1000, 0.2, 20),
+    "inventory": Benchmark("sbq/Inventory-v0", "sbq_envs.inventory:Inventory", 2_000_000, 10_000, 0.2),
+}
+
+for _benchmark in BENCHMARKS.values():
+    # Gymnasium's default wrappers would force the interpreted loop; the environments make these checks themselves.
+    gymnasium.register(_benchmark.gym_id, _benchmark.entry_point, order_enforce=False, disable_env_checker=True)
+
+
+def make(name: str, **settings: Any) -> gymnasium.Env:
+    """Make a benchmark, any Gymnasium id, or `module:callable`.
+
+    Toy-text and MiniGrid tasks get their natural factors, and toy-text ids run as compiled tables where they can.
+    """
+    name = next((key for key, benchmark in BENCHMARKS.items() if benchmark.gym_id == name), name)
+    env: Any
+    if name in BENCHMARKS:
+        for key in settings:
+            one_of(f"{name} setting", key, [*BENCHMARKS[name].settings, "render_mode"])
+        env = gymnasium.make(BENCHMARKS[name].gym_id, **settings)
+    elif is_import_path(name):
+        env = _factored(_call(name, import_object(name), **settings))
+    else:
+        env = _factored(as_table_if_possible(_registered(name, settings)))
+    env.recipe = {"name": name, "settings": {key: value for key, value in settings.items() if key != "render_mode"}}
+    return env
+
+
+def is_import_path(name: str) -> bool:
+    """Whether a name is `module:callable`, as opposed to Gymnasium's `module:Id-v0`."""
+    return all(part.isidentifier() for part in name.partition(":")[2].split("."))
+
+
+def _call(name: str, factory: Any, /, *args: Any, **settings: Any) -> gymnasium.Env:
+    try:
+        env = factory(*args, **settings)
+    except (TypeError, ValueError, KeyError, AssertionError, gymnasium.error.Error) as error:
+        raise InputError(f"cannot make {name}: {' '.join(str(error).split())}") from error
+    if not isinstance(env, gymnasium.Env):
+        raise InputError(f"{name} must return one gymnasium.Env (not a vector or old Gym one), not {env!r:.60}")
+    return env
+
+
+def _registered(name: str, settings: dict[str, Any]) -> gymnasium.Env:
+    module, _, gym_id = name.rpartition(":")
+    if module or gym_id.startswith("MiniGrid-"):
+        import_object(module or "minigrid")
+    if gym_id not in gymnasium.registry:
+        nearest = difflib.get_close_matches(gym_id, [*BENCHMARKS, *gymnasium.registry], n=1)
+        fix = (
+            f"did you mean {nearest[0]!r}?"
+            if nearest
+            else "use a name from `sbq list`, a Gymnasium id or module:callable"
+        )
+        raise InputError(f"unknown environment {name!r}; {fix}")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*out of date")
+        return _call(name, gymnasium.make, gym_id, **settings)
+
+
+def _factored(env: gymnasium.Env) -> gymnasium.Env:
+    inner = env.unwrapped
+    if env.observation_space == inner.observation_space and any(
+        cls.__name__ == "MiniGridEnv" for cls in type(inner).__mro__
+    ):
+        from .minigrid_tasks import FactoredMiniGrid  # MiniGrid is slow to import
+
+        return FactoredMiniGrid(env)
+    return with_factors(env)

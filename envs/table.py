@@ -1,0 +1,179 @@
+"""Any finite MDP, given as a transition table, at compiled speed."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from sbq_torch.compiled_env import CompiledEnv, Dynamics
+from sbq_torch.errors import InputError, number, whole
+from sbq_torch.jit import inline
+from sbq_torch.settings import float_array
+from sbq_torch.solver import FiniteModel
+from sbq_torch.streams import uniform
+
+from . import drawing
+
+_SLACK = 1e-6  # in a sum of probabilities
+_OUTCOME = np.dtype([("chance", "f8"), ("reward", "f8"), ("next_state", "u4"), ("terminated", "?")], align=True)
+
+
+class Params(NamedTuple):
+    observations: np.ndarray
+    first: np.ndarray  # [state, action] -> its first outcome
+    outcomes: np.ndarray  # with chances added up within each pair, the last being exactly 1
+    start: np.ndarray  # chances, added up
+    start_guide: np.ndarray  # where in `start` to begin looking, by equal shares of [0, 1)
+    reward_decay: float
+
+
+@inline
+def reset(params: Params, state: np.ndarray, stream: np.ndarray) -> None:
+    draw = uniform(stream)
+    chosen = params.start_guide[int(draw * len(params.start_guide))]
+    while draw >= params.start[chosen]:
+        chosen += 1
+    state[0], state[1] = chosen, 0
+
+
+@inline
+def step(params: Params, state: np.ndarray, action: int, stream: np.ndarray) -> tuple[float, bool]:
+    entry = np.uint64(params.first[np.uint64(state[0]), np.uint64(action)])
+    if params.outcomes[entry].chance < 1.0:
+        draw = uniform(stream)
+        while draw >= params.outcomes[entry].chance:
+            entry += np.uint64(1)
+    outcome = params.outcomes[entry]
+    state[0] = outcome.next_state
+    state[1] += 1
+    return outcome.reward * (1.0 - params.reward_decay * state[1]), outcome.terminated
+
+
+@inline
+def observe(params: Params, state: np.ndarray, obs: np.ndarray) -> None:
+    row = np.uint64(state[0])
+    for axis in range(len(obs)):
+        obs[axis] = params.observations[row, axis]
+
+
+class TableEnv(CompiledEnv):
+    """`table[state][action]` lists (probability, next state, reward, terminated), like a toy-text task's `P`.
+
+    start: one state, or a chance for each.
+    factors: sizes whose product is the number of states. The observation is then the state's digits, last fastest,
+        which gives broadcasting agents a structure to use.
+    """
+
+    dynamics = Dynamics(reset, step, observe)
+
+    def __init__(
+        self,
+        table: Mapping[int, Any] | Sequence[Any],
+        start: int | Sequence[float] | np.ndarray = 0,
+        *,
+        factors: Sequence[int] | None = None,
+        max_steps: int | None = None,
+        render_mode: str | None = None,
+    ) -> None:
+        model = dataclasses.replace(read_table(table, start), max_steps=max_steps)
+        states = model.shape[0]
+        space: Space = spaces.Discrete(states)
+        if factors is not None:
+            sizes = [whole("a factor's size", size, 1) for size in factors]
+            if math.prod(sizes) != states:
+                raise InputError(f"factors {sizes} make {math.prod(sizes):,} states, but the table has {states:,}")
+            space, model.observations = (
+                spaces.MultiDiscrete(sizes),
+                np.column_stack(np.unravel_index(range(states), sizes)),
+            )
+        self._adopt(model, space, render_mode)
+
+    @classmethod
+    def from_model(cls, model: FiniteModel, observation_space: Space, render_mode: str | None = None) -> Self:
+        env = cls.__new__(cls)
+        env._adopt(model, observation_space, render_mode)
+        return env
+
+    def _adopt(self, model: FiniteModel, space: Space, render_mode: str | None) -> None:
+        self._model = model
+        outcomes = np.zeros(len(model.probability), dtype=_OUTCOME)
+        outcomes["chance"], outcomes["reward"] = model.probability, model.reward
+        outcomes["next_state"], outcomes["terminated"] = model.next_state, model.terminated
+        firsts, counts = model.offsets[:-1], np.diff(model.offsets)
+        for place in range(1, counts.max()):
+            later = firsts[counts > place] + place
+            outcomes["chance"][later] += outcomes["chance"][later - 1]
+        outcomes["chance"][model.offsets[1:] - 1] = 1.0
+        start = np.cumsum(model.start)
+        start /= start[-1]
+        guide = np.searchsorted(start, np.arange(4 * len(start)) / (4 * len(start)), side="right")
+        observations = np.ascontiguousarray(model.observations.reshape(len(start), -1), dtype=np.int32)
+        first = firsts.reshape(model.shape).astype(np.uint32)
+        super().__init__(
+            space,
+            spaces.Discrete(model.shape[1]),
+            state=np.zeros(2, dtype=np.int64),  # the table's state, and the steps taken
+            params=Params(observations, first, outcomes, start, guide, float(model.reward_decay)),
+            max_steps=model.max_steps,
+            render_mode=render_mode,
+        )
+
+    def finite_model(self) -> FiniteModel:
+        return self._model
+
+    def draw(self) -> np.ndarray:
+        """A row per factor, with a mark at its present value."""
+        obs = self.params.observations[self.state[0]]
+        canvas = drawing.Canvas(9, len(obs))
+        for axis, (value, size) in enumerate(zip(obs, self.axes.high + 1, strict=True)):
+            canvas.box(0.2, axis + 0.2, drawing.GREY, 7, 0.6)
+            canvas.box(0.2 + 7 * value / size, axis + 0.2, drawing.BLUE, max(7 / size, 0.1), 0.6)
+            canvas.text(8.1, axis + 0.5, str(value))
+        return canvas.pixels()
+
+
+def _entry(table: Any, key: int, place: str) -> Any:
+    try:
+        len(table[key])
+    except (LookupError, TypeError):
+        raise InputError(f"the table has no list at {place}; number states and actions from 0, with no gaps") from None
+    return table[key]
+
+
+def read_table(table: Any, start: Any) -> FiniteModel:
+    actions, states = len(_entry(table, 0, "state 0")), len(table)
+    outcomes: list[tuple[float, int, float, bool]] = []
+    offsets = [0]
+    for state in range(states):
+        row = _entry(table, state, f"state {state}")
+        if len(row) != actions or not actions:
+            raise InputError(f"state {state} has {len(row)} actions; every state needs the same number, at least 1")
+        for action in range(actions):
+            place = f"state {state}, action {action}"
+            listed = [_outcome(outcome, place, states) for outcome in _entry(row, action, place)]
+            total = sum(outcome[0] for outcome in listed)
+            if abs(total - 1) > _SLACK:
+                raise InputError(f"the probabilities at {place} add up to {total:g}, not 1")
+            outcomes += [(chance / total, *rest) for chance, *rest in listed if chance]  # type: ignore[misc]
+            offsets.append(len(outcomes))
+    if np.ndim(start) == 0:
+        start = np.arange(states) == whole("start", start, 0, states - 1)
+    chances = float_array("start", start)
+    if chances.shape != (states,) or (chances < 0).any() or abs(chances.sum() - 1) > _SLACK:
+        raise InputError(f"start must be one state, or {states} chances that add up to 1")
+    columns = [np.array(column) for column in zip(*outcomes, strict=True)]
+    return FiniteModel(np.arange(states), chances / chances.sum(), np.array(offsets), *columns)
+
+
+def _outcome(outcome: Any, place: str, states: int) -> tuple[float, int, float, bool]:
+    if not isinstance(outcome, list | tuple) or len(outcome) != 4 or outcome[3] not in (True, False):
+        raise InputError(f"an outcome at {place} is {outcome!r:.60}, not (probability, next state, reward, terminated)")
+    return (
+        number(f"a probability at {place}", outcome[0], 0, 1 + _SLACK),
+        whole(f"a next state at {place}", outcome[1], 0, states - 1),
+        number(f"a reward at {place}", outcome[2]),
+        bool(outcome[3]),
+    )

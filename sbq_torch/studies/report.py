@@ -1,0 +1,100 @@
+"""A study's report: CSV tables, the curves as PNG and PDF, and one self-contained page."""
+
+import base64
+import io
+import math
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+
+from ..errors import whole
+from ..files import csv_text, replacing, write_text
+from .curves import Estimate
+from .figure import learning_curves
+from .results import read_results
+
+Table = list[dict[str, Any]]
+HEADINGS = {
+    "env": "Environment",
+    "agent": "Agent",
+    "runs": "Runs",
+    "steps": "Steps",
+    "steps_to_90": "Steps to 90%",
+    "runs_reaching_90": "Runs reaching 90%",
+    "area": "Area under curve",
+    "final_return": "Final return",
+    "cpu_seconds": "CPU seconds",
+    "tasks": "Tasks",
+    "area_iqm": "Area under curve",
+    "final_iqm": "Final normalised return",
+    "versus": "Versus",
+    "chance_of_improvement": "Probability of improvement",
+}
+
+
+class Report(NamedTuple):
+    summary: Table
+    across_tasks: Table
+    improvements: Table
+    left_out: dict[str, str]
+    folder: Path
+
+
+def write_report(runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = None, smoothing: int = 1) -> Report:
+    """Report on every run under a folder. The files go into `out`, by default that same folder."""
+    smoothing, results = whole("smoothing", smoothing, 1), read_results(Path(runs))
+    report = Report(
+        results.summary(), results.across_tasks(), results.improvements(), results.left_out, Path(out or runs)
+    )
+    report.folder.mkdir(parents=True, exist_ok=True)
+    for name in ("summary", "across_tasks", "improvements"):
+        write_text(report.folder / f"{name}.csv", csv_text([_flat(row) for row in getattr(report, name)]))
+
+    figure, png = learning_curves(results.groups, smoothing), io.BytesIO()
+    figure.savefig(png, format="png", dpi=110)
+    figure.set_layout_engine("none")  # laid out once is enough
+    with replacing(report.folder / "curves.png") as file:
+        file.write(png.getvalue())
+    with replacing(report.folder / "curves.pdf") as file:
+        figure.savefig(file, format="pdf", metadata={"CreationDate": None})
+
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    page = templates.get_template("report.html").render(
+        report=report,
+        title=Path(runs).absolute().name,
+        headings=HEADINGS,
+        cell=cell,
+        smoothing=smoothing,
+        picture=base64.b64encode(png.getvalue()).decode(),
+    )
+    write_text(report.folder / "report.html", page)
+    return report
+
+
+def _flat(row: dict[str, Any]) -> dict[str, Any]:
+    """An estimate takes three columns. "inf" steps were never reached, and an empty cell does not apply."""
+    flat = {}
+    for name, value in row.items():
+        if isinstance(value, Estimate) or name == "steps_to_90":
+            numbers = [None if math.isnan(number) else number for number in value or [math.nan] * 3]
+            flat |= dict(zip((name, f"{name}_low", f"{name}_high"), numbers, strict=True))
+        else:
+            flat[name] = value
+    return flat
+
+
+def cell(row: dict[str, Any], name: str) -> tuple[str, str]:
+    """A table's entry as text: the value, and its interval if it has one."""
+
+    def text(number: float) -> str:
+        if number == math.inf:
+            return "never"
+        whole_number = isinstance(number, int) or name == "steps_to_90" or abs(number) >= 1000
+        return f"{number:,.0f}" if whole_number else f"{number:#.3g}".rstrip(".")
+
+    value = row[name]
+    if isinstance(value, Estimate):
+        return text(value.value), "" if math.isnan(value.low) else f"[{text(value.low)}, {text(value.high)}]"
+    return "n/a" if value is None else value if isinstance(value, str) else text(value), ""

@@ -1,0 +1,64 @@
+"""Doing the runs of a study."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ..errors import InputError
+from ..run_folder import RunFolder
+from .plan import Run
+from .progress import progress_bar
+from .workers import Task, run_tasks
+
+
+def run_study(
+    runs: Sequence[Run], jobs: int = 1, scheduler: str | None = None, *, progress: bool = True
+) -> dict[str, str]:
+    """Resume what is unfinished and skip the rest. Return the error of each run that failed, by the run's name.
+
+    Results do not depend on `jobs`, on the order of the runs, or on using a Dask `scheduler`.
+    """
+    todo = [run for run in runs if not _is_finished(run)]
+    pending, total = set(range(len(todo))), sum(run.steps for run in runs)
+    failures: dict[str, str] = {}
+
+    def poll() -> tuple[float, str]:
+        left = sum(max(todo[position].steps - _steps_done(todo[position]), 0) for position in list(pending))
+        return total - left, f"{len(runs) - len(pending)}/{len(runs)} runs"
+
+    tasks = [Task(functools.partial(_train, run), (run.env, run.agent)) for run in todo]
+    with progress_bar(total, poll, progress), contextlib.closing(run_tasks(tasks, jobs, scheduler)) as outcomes:  # type: ignore[type-var]
+        for position, outcome in outcomes:
+            pending.remove(position)
+            if outcome.error:
+                failures[str(todo[position])] = outcome.error
+                print(f"{todo[position]} failed: {outcome.error}", file=sys.stderr)
+    return failures
+
+
+def _train(run: Run, checkpoint: Callable[..., None]) -> None:
+    trainer = run.trainer(callbacks=[checkpoint])
+    with contextlib.closing(trainer.env):
+        trainer.train(max(run.steps - trainer.steps, 0))
+
+
+def _folder(run: Run) -> RunFolder:
+    return RunFolder(Path(run.folder or ""))
+
+
+def _steps_done(run: Run) -> int:
+    try:
+        return int(_folder(run).columns().get("step", [0])[-1])
+    except (InputError, OSError):
+        return 0
+
+
+def _is_finished(run: Run) -> bool:
+    folder = _folder(run)
+    try:
+        status = folder.status()
+    except InputError:
+        return False
+    return status["finished"] and run.steps <= status["steps"] == _steps_done(run) and folder.checkpoint.exists()
