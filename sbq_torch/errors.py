@@ -15,6 +15,10 @@ class DivergenceError(ArithmeticError):
     """An agent's values grew past anything its rewards can explain."""
 
 
+class NoStructureWarning(UserWarning):
+    """The observation space gives SBQ nothing to generalise over."""
+
+
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> float:
     """Return `value` as a finite float in [low, high], or in (low, high] with `above`."""
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):

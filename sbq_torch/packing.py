@@ -46,6 +46,7 @@ class _PackedType(types.Type):
 
 
 _packed_type = functools.cache(_PackedType)
+_array_type = functools.cache(lambda dtype, ndim: types.Array(numba.from_dtype(dtype), ndim, "C"))
 
 
 def _lay_out(value: Any, words: list[int]) -> types.Type:
@@ -54,7 +55,7 @@ def _lay_out(value: Any, words: list[int]) -> types.Type:
         return _packed_type(value._fields, members) if hasattr(value, "_fields") else types.Tuple(members)
     if isinstance(value, np.ndarray) and value.flags.c_contiguous:
         words += [value.ctypes.data, *value.shape]
-        return types.Array(numba.from_dtype(value.dtype), value.ndim, "C")
+        return _array_type(value.dtype, value.ndim)
     if isinstance(value, float | np.floating):
         words += struct.unpack("q", struct.pack("d", value))
         return types.float64

@@ -10,7 +10,7 @@ from .packing import Packed
 from .streams import scramble
 
 MAX_DIRECT_STATES = 2**22  # up to here there is a slot for every state; beyond it, slots are hashed
-SPARE_ROWS = 2  # one update can meet two new states
+SPARE_ROWS = 4  # the most that one update adds
 LOW, SIZE, FIRST_CUT = range(3)
 
 
@@ -68,10 +68,15 @@ def find_digits(index: Index) -> int:
     return index.slots[slot] - 1 if index.slots[slot] else -1 - slot
 
 
-@outline
-def _find_slowly(index: Index, obs: np.ndarray) -> int:
+@inline
+def read_digits(index: Index, obs: np.ndarray) -> None:
     for factor in range(len(obs)):
         index.digits[factor] = _bin(index, factor, obs[factor])
+
+
+@outline
+def _find_slowly(index: Index, obs: np.ndarray) -> int:
+    read_digits(index, obs)
     return find_digits(index)
 
 
@@ -108,6 +113,18 @@ def find_rows(index: Index, observations: np.ndarray) -> np.ndarray:
     rows = np.empty(len(observations), dtype=np.int64)
     for position in range(len(rows)):
         rows[position] = max(find(index, observations[position]), -1)
+    return rows
+
+
+@native
+def rows_for_digits(index: Index, states: np.ndarray) -> np.ndarray:
+    """The row of each state, given by its digits. There must be room for those that are new."""
+    rows = np.empty(len(states), dtype=np.int64)
+    for position in range(len(rows)):
+        for factor in range(len(index.digits)):
+            index.digits[factor] = states[position, factor]
+        row = find_digits(index)
+        rows[position] = row if row >= 0 else insert(index, row)
     return rows
 
 

@@ -180,7 +180,7 @@ class DQN(Agent):
         return {
             "learning_rate": trial.suggest_float("learning_rate", 3e-4, 5e-3, log=True),
             "target_update_interval": trial.suggest_int("target_update_interval", 50, 1000, log=True),
-            "epsilon": linear(1, 0.05, trial.suggest_float("epsilon_steps", 2000, 30_000, log=True)),
+            "epsilon": linear(1, 0.05, trial.suggest_float("epsilon_steps", 2000, 20_000, log=True)),
             "gamma": 1 - trial.suggest_float("one_minus_gamma", 0.01, 0.2, log=True),
             "net_arch": [width, width],
         }

@@ -11,24 +11,25 @@ QG is `q`, QK `kernel_q`, N `visits`, alphaK `kernel_alpha`, lambda `kernel_deca
 Only states seen have rows. Each keeps the total that it has `sent`, from which any other state's QK follows exactly.
 """
 
+import functools
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import Space
 
-from ..errors import flag, number
+from ..errors import NoStructureWarning, flag, number
 from ..exploration import Policy, acting_on, largest
 from ..intrinsics import prefetch
 from ..jit import inline, outline
-from ..metrics import MetricLike
-from ..neighbours import Graph, link, neighbours, search, total_weight
+from ..metrics import MetricLike, as_metric, build_geometry, lacks_structure
+from ..neighbours import Graph, build_graph, link, neighbours, search, total_weight
 from ..schedules import Schedule, as_schedule, value_at
 from ..settings import Setting
 from ..state_index import find, insert
-from .broadcasting import BroadcastingAgent
 from .compiled import Rules
-from .tabular import Table, count_visit, finish_update
+from .tabular import Table, TabularAgent, count_visit, finish_update
 
 _ONE, _TWO, _THREE, _FOUR = np.arange(1, 5, dtype=np.uint64)
 
@@ -148,7 +149,7 @@ def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: 
     return finish_update(table, reward, error)
 
 
-class SBQ(BroadcastingAgent):
+class SBQ(TabularAgent):
     """Q-learning that also broadcasts each TD error to nearby states, with a weight that fades as they are visited.
 
     kernel_alpha: the step size of the broadcast; a number or a schedule.
@@ -166,6 +167,8 @@ class SBQ(BroadcastingAgent):
     beta0 = Setting(number, 0, fixed=True)
     beta_power = Setting(number, 0, fixed=True)
     normalize = Setting(flag, fixed=True)
+    radius = Setting(number, 0, fixed=True)
+    metric = Setting(as_metric, fixed=True)
     kernel_q: torch.Tensor
     beta: torch.Tensor
 
@@ -183,13 +186,30 @@ class SBQ(BroadcastingAgent):
         metric: MetricLike = "auto",
         **settings: Any,
     ) -> None:
-        super().__init__(observation_space, action_space, metric=metric, radius=radius, **settings)
+        super().__init__(observation_space, action_space, **settings)
         self.kernel_alpha, self.kernel_decay, self.normalize = kernel_alpha, kernel_decay, normalize
-        self.beta0, self.beta_power = beta0, beta_power
+        self.beta0, self.beta_power, self.metric, self.radius = beta0, beta_power, metric, radius
+        self.geometry = build_geometry(self.metric, self.factors, self.radius)
+        if lacks_structure(self.metric, self.factors):
+            warnings.warn(
+                f"{observation_space} has no known structure, so SBQ broadcasts nowhere; describe the state by its "
+                "factors (MultiDiscrete), as sbq_envs.make does for toy-text tasks",
+                NoStructureWarning,
+                stacklevel=1,  # one place, so Python shows it once
+            )
         self.add_table("kernel_q")
         self.add_table("beta", self.beta0)
         self.add_table("sent")
         self.add_table("share", columns=1)
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        return build_graph(self.geometry, self.index)
+
+    def forget_views(self, buffers_changed: bool = True) -> None:
+        super().forget_views(buffers_changed)
+        if buffers_changed:
+            vars(self).pop("graph", None)
 
     def compiled_state(self) -> State:
         views, weights = self.tables, np.exp(-self.kernel_decay * self.geometry.distances)

@@ -112,8 +112,7 @@ class TabularAgent(CompiledAgent):
     def row(self, obs: Any) -> int:
         """The row of an observation, which gets one now if it is new."""
         row = native(self.locate)(self.bound.state, self.axes.vector(obs))
-        if row >= self.index.row_limit:
-            self.attend()
+        self.reserve()
         return row
 
     def visit(self, row: int, action: int) -> float:
@@ -156,8 +155,9 @@ class TabularAgent(CompiledAgent):
         for name in ("index", "tables") if buffers_changed else ():
             vars(self).pop(name, None)
 
-    def attend(self) -> None:
-        if self.index.count[0] > self.index.row_limit:
+    def reserve(self, states: int = 0) -> None:
+        """Double the tables until they have room for this many more states."""
+        while self.index.count[0] + states > self.index.row_limit and len(self.states) < self.factors.states:
             old = vars(self.tables)
             rows = min(2 * len(self.states), self.factors.states)
             for name, fill in self._fills.items():
@@ -167,6 +167,9 @@ class TabularAgent(CompiledAgent):
                 if fill:
                     grown[len(old[name]) :] = fill
                 self.add_buffer(name, grown)
+
+    def attend(self) -> None:
+        self.reserve()
         health.check_overflow(self.health.numpy(), self.divergence_advice)
 
     def resizable_buffers(self) -> list[str]:

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..agents.broadcasting import NoStructureWarning
-from ..errors import DivergenceError, InputError, whole
+from ..errors import DivergenceError, InputError, NoStructureWarning, whole
 from ..training.interrupts import Interrupted
 
 _GRACE_SECONDS = 1.0  # to save after a stop; checkpoints are atomic, so missing it loses only time

@@ -1,0 +1,101 @@
+"""The SBQ paper's experiment, redone with fair tuning and many seeds. Every stage resumes where it stopped.
+
+python benchmarks/paper_study.py tune-tabular tune-dqn ship tabular paper adaptive dqn report
+"""
+
+import argparse
+import shutil
+import time
+import tomllib
+from pathlib import Path
+
+import tomli_w
+
+from sbq_torch import plan_study, run_study, tune, write_report
+
+ROOT = Path(__file__).resolve().parents[1]
+# Steps per tuning run: about three times what tuned Q-learning needs, or the whole budget if that is less.
+TUNING_STEPS = {
+    "dna-promoter": 60_000,
+    "lights-out": 150_000,
+    "network-routing": 20_000,
+    "so101-reach": 100_000,
+    "danger-maze": 50_000,
+    "four-room": 50_000,
+    "doorkey": 15_000,
+    "lavagap": 60_000,
+    "taxi": 60_000,
+}
+TASKS = list(TUNING_STEPS)
+AS_TABLES = {"doorkey": {"env.compiled": True}, "lavagap": {"env.compiled": True}}  # the same MDPs, for tuning
+TRIALS, TUNING_SEEDS = 96, 3
+DQN_TRIALS, DQN_TUNING_STEPS, DQN_STEPS = 6, 20_000, 50_000
+SHORT_BUDGETS = {"network-routing": 20_000, "doorkey": 30_000}
+
+
+def tune_tabular(out, jobs, agents=("q-learning", "sbq", "adaptive-sbq")):
+    for task, steps in TUNING_STEPS.items():
+        options = {"steps": steps, "settings": AS_TABLES.get(task, {}), "eval_episodes": 50}
+        tune(task, agents, out / "tuning" / task, trials=TRIALS, seeds=TUNING_SEEDS, jobs=jobs, **options)
+
+
+def tune_dqn(out, jobs):
+    options = {"steps": DQN_TUNING_STEPS, "settings": AS_TABLES, "eval_every": 2000, "eval_episodes": 30}
+    tune(TASKS, "dqn", out / "tuning" / "dqn", trials=DQN_TRIALS, seeds=1, jobs=jobs, **options)
+
+
+def ship(out, _jobs):
+    """Copy the winners into the benchmarks' default preset."""
+    path = ROOT / "envs" / "presets" / "tuned.toml"
+    preset = tomllib.loads(path.read_text())
+    for found in sorted(out.glob("tuning/*/tuned.toml")):
+        for task, agents in tomllib.loads(found.read_text()).items():
+            preset[task] = dict(sorted((preset.get(task, {}) | agents).items()))
+    heading = (
+        "# The benchmarks' default settings. Those of the nine SBQ tasks are written by benchmarks/paper_study.py.\n\n"
+    )
+    path.write_text(heading + tomli_w.dumps(dict(sorted(preset.items()))))
+
+
+def study(agents):
+    return lambda out, jobs: run_study(plan_study(TASKS, agents, range(10), out / "runs"), jobs)
+
+
+def dqn(out, jobs):
+    runs = []
+    for task in TASKS:
+        runs += plan_study(
+            task, "dqn", range(3), out / "runs", steps=SHORT_BUDGETS.get(task, DQN_STEPS), eval_every=1000
+        )
+    run_study(runs, jobs)
+
+
+def report(out, _jobs):
+    from paper_tables import print_tables
+
+    write_report(out / "runs")
+    shutil.copy(out / "runs" / "curves.png", ROOT / "docs" / "results.png")
+    print_tables(out / "runs", TASKS)
+
+
+STAGES = {
+    "tune-tabular": tune_tabular,
+    "tune-dqn": tune_dqn,
+    "ship": ship,
+    "tabular": study(["q-learning", "sbq"]),
+    "paper": study(["q-learning@paper", "sbq@paper"]),
+    "adaptive": study(["adaptive-sbq"]),
+    "dqn": dqn,
+    "report": report,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stages", nargs="+", choices=STAGES)
+    parser.add_argument("--out", type=Path, default=Path("runs/paper"))
+    parser.add_argument("--jobs", type=int, default=2)
+    arguments = parser.parse_args()
+    for stage in arguments.stages:
+        started = time.perf_counter()
+        STAGES[stage](arguments.out, arguments.jobs)
+        print(f"{stage}: {time.perf_counter() - started:.0f} s")
