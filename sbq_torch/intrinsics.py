@@ -1,4 +1,4 @@
-"""Three processor-level hints and instructions that Numba does not offer. They work in compiled code only."""
+"""Low-level hints and instructions that Numba does not offer. They work in compiled code only."""
 
 from typing import Any
 
@@ -36,3 +36,10 @@ def prefetch(_typing: Any, array: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(array), emit
+
+
+@intrinsic
+def call_back(_typing: Any, address: Any) -> Any:
+    """Call a `ctypes.CFUNCTYPE(c_int64)` at an address."""
+    pointer = ir.FunctionType(ir.IntType(64), []).as_pointer()
+    return types.int64(address), lambda _context, builder, _, args: builder.call(builder.inttoptr(*args, pointer), [])

@@ -94,6 +94,8 @@ def find(index: Index, obs: np.ndarray) -> int:
 def insert(index: Index, missing: int) -> int:
     """Give the next row to the state that `find` has just missed."""
     row = index.count[0]
+    if row == len(index.states):
+        raise MemoryError("the tables have not been given room to grow")
     for factor in range(len(index.digits)):
         index.states[row, factor] = index.digits[factor]
     index.slots[-1 - missing] = row + 1
@@ -138,31 +140,37 @@ def _fill_slots(index: Index) -> None:
             index.slots[-1 - missing] = row + 1
 
 
-def build_index(factors: Factors, states: np.ndarray, count: np.ndarray) -> Index:
-    """Index the first `count[0]` states, which must be valid."""
-    direct, discrete, sizes = factors.states <= MAX_DIRECT_STATES, factors.axes.discrete, factors.sizes
-    table = np.zeros((len(sizes), 3), dtype=np.int64)
-    table[:, LOW], table[:, SIZE] = np.where(discrete, factors.axes.low, 0), sizes
-    if direct:
-        strides = np.cumprod([1, *sizes[:0:-1]])[::-1].copy()
-    else:
-        strides = np.random.default_rng(0).integers(2**62, size=len(sizes)) * 2 + 1
-    table[:, FIRST_CUT] = np.where(discrete, -1, np.cumsum([0, *map(len, factors.cuts)])[:-1])
+def hashed_index(states: np.ndarray, count: np.ndarray, spare_rows: int) -> Index:
+    """Index the first `count[0]` rows of any integers, for `find_digits`."""
+    width = states.shape[1]
     index = Index(
         states,
         count,
-        table,
-        np.concatenate(factors.cuts),
-        strides,
-        origin=int(table[:, LOW] @ strides),
-        slots=np.zeros(factors.states if direct else 2 << len(states).bit_length(), dtype=np.int32),
-        digits=np.zeros(len(sizes), dtype=np.int64),
-        direct=direct,
-        binned=not discrete.all(),
-        row_limit=len(states) - (0 if len(states) >= factors.states else SPARE_ROWS),
+        factors=np.zeros((width, 3), dtype=np.int64),
+        cuts=np.empty(0),
+        strides=np.random.default_rng(0).integers(2**62, size=width) * 2 + 1,
+        origin=0,
+        slots=np.zeros(2 << len(states).bit_length(), dtype=np.int32),
+        digits=np.zeros(width, dtype=np.int64),
+        direct=False,
+        binned=False,
+        row_limit=len(states) - spare_rows,
     )
-    if direct:
-        index.slots[states[: count[0]] @ strides] = np.arange(1, count[0] + 1)
-    else:
+    if count[0]:
         _fill_slots(Packed(index))
+    return index
+
+
+def build_index(factors: Factors, states: np.ndarray, count: np.ndarray) -> Index:
+    """Index the first `count[0]` states, which must be valid, for `find` as well."""
+    direct, discrete, sizes = factors.states <= MAX_DIRECT_STATES, factors.axes.discrete, factors.sizes
+    index = hashed_index(states, 0 * count if direct else count, 0 if len(states) >= factors.states else SPARE_ROWS)
+    index = index._replace(count=count, cuts=np.concatenate(factors.cuts), direct=direct, binned=not discrete.all())
+    index.factors[:, LOW], index.factors[:, SIZE] = np.where(discrete, factors.axes.low, 0), sizes
+    index.factors[:, FIRST_CUT] = np.where(discrete, -1, np.cumsum([0, *map(len, factors.cuts)])[:-1])
+    if direct:
+        index.strides[:] = np.cumprod([1, *sizes[:0:-1]])[::-1]
+        slots, origin = np.zeros(factors.states, dtype=np.int32), int(index.factors[:, LOW] @ index.strides)
+        slots[states[: count[0]] @ index.strides] = np.arange(1, count[0] + 1)
+        index = index._replace(slots=slots, origin=origin)
     return index

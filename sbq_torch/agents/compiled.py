@@ -108,7 +108,7 @@ class _Bound:
         self.action = agent.actions.empty_codes(1)
         self.call = Packed(_Call(self.state.value, agent.axes.limits, self.obs, self.next_obs, self.action))
         self.acts_in_python = callable(agent.exploration)
-        self.own_forward = agent.overrides(CompiledAgent, "forward") and not agent.actions.continuous
+        self.own_forward = agent.overrides_forward() and not agent.actions.continuous
 
 
 class CompiledAgent(Agent):
@@ -138,7 +138,11 @@ class CompiledAgent(Agent):
         """Whether the rules alone say how this agent acts and learns."""
         if explore and callable(self.exploration):
             return False
-        return not self.overrides(CompiledAgent, "act", "update", "forward")
+        return not (self.overrides(CompiledAgent, "act", "update") or self.overrides_forward())
+
+    def overrides_forward(self) -> bool:
+        """Whether `forward` may give other values than the rules do."""
+        return self.overrides(CompiledAgent, "forward")
 
     def act(self, obs: Any, explore: bool = True) -> Any:
         bound = self.bound
@@ -165,7 +169,7 @@ class CompiledAgent(Agent):
 
     def forward(self, obs: Any) -> torch.Tensor:
         rows = self.axes.checked(obs)
-        out = np.empty((len(rows), self.actions.count))
+        out = np.empty((len(rows), self.actions.count or 1))
         self.bound.entry.value_rows(self.bound.state, rows, out)
         return torch.from_numpy(out).to(self.output)
 
@@ -179,6 +183,10 @@ class CompiledAgent(Agent):
     def _fit_rows(self, *columns: np.ndarray) -> None:
         if self.overrides(CompiledAgent, "update"):
             return super()._fit_rows(*columns)
+        self.fit_compiled(*columns)
+
+    def fit_compiled(self, *columns: np.ndarray) -> None:
+        """Apply the rules to checked columns."""
         log, row, rows = Packed(_Log(*columns)), 0, len(columns[0])
         while row < rows:
             row = self.bound.entry.fit_rows(self.bound.state, log, row, min(row + _ROWS_PER_CALL, rows))

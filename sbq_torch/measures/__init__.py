@@ -1,0 +1,1 @@
+"""How Q-measure-learning stores its two measures, reads them, and maximises over continuous actions."""

@@ -1,0 +1,212 @@
+"""The exact store: one atom per distinct pair visited, in any number of dimensions and with any kernel.
+
+A step costs time in proportion to the atoms. With a budget, atoms within a radius of each other are merged, and the
+radius widens whenever the budget is reached.
+"""
+
+import ctypes
+import math
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..errors import InputError
+from ..intrinsics import call_back
+from ..jit import inline, native, outline
+from ..packing import Packed
+from .store import MU, MU_WEIGHT, NU, Sums, add, grow
+
+Kernel = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+HUGE = 1e300  # exponents stop here, so that their differences stay numbers
+_FIRST_ROWS = 1024
+_KEPT = 0.85  # of the budget, after merging
+_INTERRUPTED, _FAILED = 1, 2
+
+
+class Atoms(NamedTuple):
+    states: np.ndarray
+    places: np.ndarray
+    weights: np.ndarray  # [atom, (MU, NU)]
+    used: np.ndarray
+    radius: np.ndarray  # one entry: in bandwidths
+    scale: np.ndarray  # per axis, 1 / bandwidth
+    boxed: bool
+    horizon: float  # an atom whose kernel is below exp(-horizon) of the nearest one's is passed over
+    kernel: int  # the address of a function that fills in `exponents` for `query`, or 0 for the Gaussian
+    query: np.ndarray
+    exponents: np.ndarray  # scratch: minus the log of each atom's kernel
+
+
+@inline
+def _squared_distance(atoms: Atoms, atom: int, obs: np.ndarray) -> float:
+    total = 0.0
+    for axis in range(len(obs)):
+        total += ((atoms.states[atom, axis] - obs[axis]) * atoms.scale[axis]) ** 2
+    return total if total < HUGE else HUGE
+
+
+@outline
+def read(atoms: Atoms, obs: np.ndarray, sums: Sums) -> None:
+    """Kernels are taken relative to the nearest atom's. That leaves q as it is, and never gives 0 / 0."""
+    count, exponents = np.uint64(atoms.used[0]), atoms.exponents
+    if atoms.kernel and count:
+        for axis in range(len(obs)):
+            atoms.query[axis] = obs[axis]
+        status = call_back(atoms.kernel)
+        if status == _INTERRUPTED:
+            raise KeyboardInterrupt()
+        if status == _FAILED:
+            raise InputError("the kernel failed, with the error shown above")
+    least = HUGE
+    for atom in range(count):
+        exponent = exponents[atom] if atoms.kernel else 0.5 * _squared_distance(atoms, atom, obs)
+        exponents[atom], least = exponent, exponent if exponent < least else least
+    listed = 0 if atoms.boxed else len(sums.weights)
+    for entry in range(listed):
+        sums.weights[entry, MU] = sums.weights[entry, NU] = 0.0
+    for atom in range(count if least < HUGE else np.uint64(0)):
+        if exponents[atom] - least > atoms.horizon:
+            continue
+        entry, kernel = int(atoms.places[atom, 0]), math.exp(least - exponents[atom])
+        if atoms.boxed:
+            entry, listed = listed, listed + 1
+            sums.weights[entry, MU] = sums.weights[entry, NU] = 0.0
+            for axis in range(atoms.places.shape[1]):
+                sums.places[entry, axis] = atoms.places[atom, axis]
+        sums.weights[entry, MU] += kernel * atoms.weights[atom, MU]
+        sums.weights[entry, NU] += kernel * atoms.weights[atom, NU]
+    sums.count[0] = listed
+
+
+@inline
+def _nearest(atoms: Atoms, count: int, obs: np.ndarray, place: np.ndarray) -> tuple[int, float]:
+    """Among the first `count` atoms, and those of the same action unless it is continuous."""
+    best, least = -1, np.inf
+    for atom in range(np.uint64(count)):
+        if atoms.boxed or atoms.places[atom, 0] == place[0]:
+            squared = _squared_distance(atoms, atom, obs)
+            for axis in range(len(place) if atoms.boxed else 0):
+                squared += (atoms.places[atom, axis] - place[axis]) ** 2
+            if squared < least:
+                best, least = np.int64(atom), squared
+    return best, math.sqrt(least)
+
+
+@inline
+def _put(atoms: Atoms, row: int, obs: np.ndarray, place: np.ndarray, mu: float, nu: float) -> None:
+    for axis in range(len(obs)):
+        atoms.states[row, axis] = obs[axis]
+    for axis in range(len(place)):
+        atoms.places[row, axis] = place[axis]
+    atoms.weights[row, MU], atoms.weights[row, NU] = mu, nu
+
+
+@outline
+def deposit(atoms: Atoms, obs: np.ndarray, place: np.ndarray, atom: np.ndarray) -> bool:
+    row, distance = _nearest(atoms, atoms.used[0], obs, place)
+    if row < 0 or (distance > atoms.radius[0] and atom[MU_WEIGHT]):  # weight for nu alone follows an earlier atom
+        row = atoms.used[0]
+        if row == len(atoms.states):
+            raise MemoryError("the atoms have not been given room to grow")
+        atoms.used[0] += 1
+        _put(atoms, row, obs, place, 0.0, 0.0)
+    add(atoms.weights[row], 1.0, atom)
+    return atoms.used[0] < len(atoms.states)
+
+
+@native
+def _merge(atoms: Atoms) -> None:
+    kept = 0
+    for atom in range(atoms.used[0]):
+        state, place, mu, nu = atoms.states[atom], atoms.places[atom], atoms.weights[atom, MU], atoms.weights[atom, NU]
+        row, distance = _nearest(atoms, kept, state, place)
+        if distance <= atoms.radius[0]:
+            atoms.weights[row, MU] += mu
+            atoms.weights[row, NU] += nu
+        else:
+            _put(atoms, kept, state, place, mu, nu)
+            kept += 1
+    atoms.used[0] = kept
+
+
+def user_exponents(kernel: Kernel, queries: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
+    """Minus the log of a user's kernel, checked."""
+    values = kernel(queries, states)
+    if not isinstance(values, torch.Tensor) or values.shape != (len(queries), len(states)):
+        raise InputError("kernel(x, y) must return a tensor of shape [len(x), len(y)]")
+    if not ((values >= 0) & values.isfinite()).all():
+        raise InputError("kernel(x, y) must be finite and never negative")
+    return torch.where(values > 0, -values.double().clamp(min=1 / HUGE).log(), HUGE)
+
+
+class AtomStore:
+    """Lays out, grows, merges and opens an agent's atoms."""
+
+    read, deposit = staticmethod(read), staticmethod(deposit)
+    buffers = ("weights", "atom_states", "atom_places")
+    spread = 0.0
+
+    def __init__(self, budget: int | None, horizon: float) -> None:
+        self.budget, self.horizon = budget or math.inf, horizon
+
+    def clear(self, agent: Any) -> None:
+        rows = int(min(_FIRST_ROWS, self.budget))
+        for name, width in zip(self.buffers, (2, agent.axes.size, agent.place_size), strict=True):
+            agent.add_buffer(name, np.zeros((rows, width)))
+        agent.add_buffer("used", np.zeros(1, dtype=np.int64))
+        agent.add_buffer("merge_radius", np.zeros(1))
+
+    def compiled(self, agent: Any) -> tuple[Atoms, Sums]:
+        weights, states, places = (agent.get_buffer(name).numpy() for name in self.buffers)
+        query, exponents, boxed = np.zeros(states.shape[1]), np.zeros(len(states)), agent.actions.continuous
+        address = 0
+        if agent.kernel:
+            self._callback = _kernel_callback(agent, query, exponents)
+            address = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+        held = states, places, weights, agent.used.numpy(), agent.merge_radius.numpy()
+        atoms = Atoms(*held, 1 / agent.sigma.numpy(), boxed, self.horizon, address, query, exponents)
+        entries = len(states) if boxed else agent.actions.count
+        return atoms, Sums(
+            np.zeros((entries, 2)), np.zeros((entries, places.shape[1])), np.zeros(1, dtype=np.int64), 0.5
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"budget": self.budget, "horizon": self.horizon}  # the callback belongs to this agent's views
+
+    def attend(self, agent: Any) -> None:
+        rows = len(agent.weights)
+        if int(agent.used) < rows:
+            return
+        if rows < self.budget:
+            return grow(agent, self.buffers, int(min(2 * rows, self.budget)))
+        atoms = agent.bound.state.value.store
+        while (before := atoms.used[0]) > _KEPT * rows:
+            atoms.radius[0] = max(0.1, atoms.radius[0] * 1.15)
+            _merge(Packed(atoms))
+            atoms.radius[0] *= 2 if atoms.used[0] == before else 1
+
+    def atoms(self, agent: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        used = int(agent.used)
+        return agent.atom_states[:used], agent.atom_places[:used], agent.weights[:used]
+
+
+def _kernel_callback(agent: Any, query: np.ndarray, exponents: np.ndarray) -> Any:
+    kernel, states, used, device = agent.kernel, agent.atom_states, agent.used.numpy(), agent.output.device
+
+    def fill() -> int:
+        # An exception cannot cross compiled code, so it is reported here and raised afresh there.
+        try:
+            with torch.no_grad():
+                found = user_exponents(kernel, torch.tensor(query[None], device=device), states[: used[0]].to(device))
+            exponents[: used[0]] = found[0].cpu().numpy()
+        except KeyboardInterrupt:
+            return _INTERRUPTED
+        except Exception:
+            traceback.print_exc()
+            return _FAILED
+        return 0
+
+    return ctypes.CFUNCTYPE(ctypes.c_int64)(fill)

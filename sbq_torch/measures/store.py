@@ -1,0 +1,60 @@
+"""What the two stores have in common.
+
+A store holds the weights of mu and nu, each up to a running scale that the agent keeps. It has two compiled functions:
+
+    read(store, obs, sums): sum both measures against the kernel at a state, leaving one entry per action or per
+        place in a Box of actions.
+    deposit(store, obs, place, atom): add an atom. A finite action's place is its index.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..jit import inline
+
+MU, NU = range(2)
+NEGLIGIBLE = 1e-280  # a smaller sum of weights says nothing
+
+
+class Sums(NamedTuple):
+    weights: np.ndarray  # [entries, (MU, NU)]
+    places: np.ndarray  # [entries, axes] in a Box of actions, in bandwidths
+    count: np.ndarray  # one entry: how many are in use
+    sharpness: float  # an entry counts exp(-sharpness u^2) at a distance of u bandwidths from its place
+
+
+class Measures(NamedTuple):
+    """The atoms of the probability measure mu and the signed measure nu, which share their positions."""
+
+    states: torch.Tensor  # [atoms, axes]
+    actions: torch.Tensor  # [atoms] indices, or [atoms, axes] in a Box
+    mu: torch.Tensor
+    nu: torch.Tensor
+
+
+MU_WEIGHT, NU_WEIGHT, TARGET, SHARPEN, ESTIMATE, LOWEST, HIGHEST = range(7)  # the entries of an atom to deposit
+
+
+@inline
+def add(weights: np.ndarray, share: float, atom: np.ndarray) -> None:
+    """Add a share of an atom to one (mu, nu) pair.
+
+    Sharpening moves the target by the pair's own departure from the smoothed estimate, so that detail which
+    smoothing blurs is kept. The result stays within the range of all targets, which keeps q bounded.
+    """
+    target = atom[TARGET]
+    if atom[SHARPEN] and weights[MU] > NEGLIGIBLE:
+        target += atom[SHARPEN] * (weights[NU] / weights[MU] - atom[ESTIMATE])
+        target = min(max(target, atom[LOWEST]), atom[HIGHEST])
+    weights[MU] += share * atom[MU_WEIGHT]
+    weights[NU] += share * atom[NU_WEIGHT] * target
+
+
+def grow(agent: Any, names: tuple[str, ...], rows: int) -> None:
+    for name in names:
+        old = agent.get_buffer(name).numpy()
+        grown = np.zeros((rows, *old.shape[1:]), dtype=old.dtype)
+        grown[: len(old)] = old
+        agent.add_buffer(name, grown)
