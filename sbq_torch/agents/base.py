@@ -39,7 +39,7 @@ def finite_reward(reward: Any) -> float:
 
 
 def truth(terminated: Any) -> bool:
-    if np.ndim(terminated) or terminated not in (0, 1):
+    if type(terminated) is not bool and (np.ndim(terminated) or terminated not in (0, 1)):
         raise InputError(f"terminated must be True or False, not {terminated!r}")
     return bool(terminated)
 
@@ -53,7 +53,8 @@ def _checked_and_counted(update: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(update)
     def wrapper(self: Agent, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any) -> Any:
-        self.axes.vector(obs), self.axes.vector(next_obs), self.actions.code(action), finite_reward(reward)
+        self.axes.vector(obs), self.axes.vector(next_obs), self.actions.code(action)
+        finite_reward(reward), truth(terminated)
         before = self.steps
         result = update(self, obs, action, reward, next_obs, terminated)
         if self.steps == before:
@@ -313,8 +314,10 @@ class Agent(torch.nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         incoming = {name: state[prefix + name] for name in self._pinned if prefix + name in state}
         resizable, layout = self.resizable_buffers(), self.layout_buffers()
-        if incoming and (missing := sorted({*layout, *resizable} - incoming.keys())):
-            raise InputError(f"this state lacks {prefix}{missing[0]}, so it is not from a {type(self).__name__}")
+        direct = {key[len(prefix) :] for key in state if key.startswith(prefix) and "." not in key[len(prefix) :]}
+        odd = (self._pinned - direct) | (direct - {*self._buffers, *self._parameters, "_extra_state"})
+        if incoming and odd and layout:  # tables are of no use apart
+            raise InputError(f"this state is not from a {type(self).__name__}: they differ in {prefix}{min(odd)}")
         for name, theirs in incoming.items():
             ours, skip = self.get_buffer(name), int(name in resizable)
             if theirs.shape[skip:] != ours.shape[skip:] or (name in layout and not torch.equal(theirs.cpu(), ours)):

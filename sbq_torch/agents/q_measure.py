@@ -171,7 +171,7 @@ class QMeasure(CompiledAgent):
             self.policy,
             store,
             sums,
-            new_search(self._box),
+            new_search(self._box, sums if self._store.spread and self.actions.continuous else None),
             self._steps(),
             *views,
             *(self._mixing, self._action_sigma, self._action_box),

@@ -9,6 +9,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from ..jit import inline, outline
 from .store import MU, NEGLIGIBLE, NU, Sums
@@ -17,32 +18,36 @@ _SCAN_SPACING = 1.0
 _MAX_SCANNED = 256
 _HILLS = 2
 _CLIMBS = 12
-_SETTLED = 1e-4
+_SETTLED = 1e-3
 _HORIZON = 16.0  # entries weighing under exp(-16) of their own weight are passed over
 
 
 class Search(NamedTuple):
     box: np.ndarray  # [(low, high), axes]
     scan: np.ndarray  # the points scanned; the last is scratch, for the most promising entry's place
+    offsets: np.ndarray  # where the kernels from a scanned point are known ahead: a sparse row for each
+    entries: np.ndarray
+    kernels: np.ndarray
     heights: np.ndarray  # scratch, like the rest
-    point: np.ndarray
     slope: np.ndarray  # [(of MU, of NU), axes]; `height` leaves the gradient in the second
+    point: np.ndarray
     trial: np.ndarray
     gradient: np.ndarray
     best: np.ndarray
 
 
-def new_search(box: np.ndarray) -> Search:
+def new_search(box: np.ndarray, fixed: Sums | None) -> Search:
+    """`fixed` are the sums of a store whose places never change."""
     sides = [math.ceil((high - low) / _SCAN_SPACING) + 1 for low, high in box.T]
     if math.prod(sides) <= _MAX_SCANNED:
         scan = np.array(list(itertools.product(*map(np.linspace, *box, sides))))
     else:
         scan = np.random.default_rng(0).uniform(*box, (_MAX_SCANNED, len(sides)))
-    axes = len(sides)
-    point, trial, gradient, best = np.zeros((4, axes))
-    return Search(
-        box, np.vstack([scan, box[:1]]), np.zeros(len(scan) + 1), point, np.zeros((2, axes)), trial, gradient, best
-    )
+    exponents = np.empty((0, 0)) if fixed is None else fixed.sharpness * cdist(scan, fixed.places, "sqeuclidean")
+    near = exponents < _HORIZON
+    known = np.cumsum([0, *near.sum(axis=1)]), np.nonzero(near)[1].astype(np.uint32), np.exp(-exponents[near])
+    scratch = np.zeros(len(scan) + 1), np.zeros((2, len(sides))), *np.zeros((4, len(sides)))
+    return Search(box, np.vstack([scan, box[:1]]), *known, *scratch)
 
 
 @inline
@@ -61,6 +66,8 @@ def height(sums: Sums, point: np.ndarray, slope: np.ndarray, fallback: float) ->
         exponent = 0.0
         for axis in range(len(point)):
             exponent += sums.sharpness * (sums.places[entry, axis] - point[axis]) ** 2
+            if exponent >= _HORIZON:
+                break
         if exponent < _HORIZON and sums.weights[entry, MU]:
             kernel = math.exp(-exponent)
             mass, signed = kernel * sums.weights[entry, MU], kernel * sums.weights[entry, NU]
@@ -75,6 +82,17 @@ def height(sums: Sums, point: np.ndarray, slope: np.ndarray, fallback: float) ->
     for axis in range(len(point)):
         slope[NU, axis] = 2 * sums.sharpness * (slope[NU, axis] - nu / mu * slope[MU, axis]) / mu
     return nu / mu
+
+
+@inline
+def _scanned_height(search: Search, sums: Sums, at: int, fallback: float) -> float:
+    if at + 1 >= len(search.offsets):
+        return height(sums, search.scan[at], search.slope, fallback)
+    mu = nu = 0.0
+    for known in range(np.uint64(search.offsets[at]), np.uint64(search.offsets[at + 1])):
+        mu += search.kernels[known] * sums.weights[search.entries[known], MU]
+        nu += search.kernels[known] * sums.weights[search.entries[known], NU]
+    return nu / mu if mu > NEGLIGIBLE else fallback
 
 
 @inline
@@ -122,7 +140,7 @@ def supremum(search: Search, sums: Sums, fallback: float) -> tuple[float, bool]:
                 scan[-1, axis] = min(max(sums.places[entry, axis], search.box[0, axis]), search.box[1, axis])
     lowest, best = np.inf, -np.inf
     for at in range(len(scan)):
-        heights[at] = height(sums, scan[at], search.slope, fallback)
+        heights[at] = _scanned_height(search, sums, at, fallback)
         lowest = min(lowest, heights[at])
     for _ in range(_HILLS):
         start = 0

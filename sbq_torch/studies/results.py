@@ -118,7 +118,7 @@ def read_results(*roots: Path) -> Results:
             left_out[str(path)] = str(error) if isinstance(error, InputError) else "its config.json is incomplete"
             continue
         label = path.parent.name if in_study else agent["class"].partition(":")[2]
-        names.setdefault(key, (config["env"]["name"], label, path.parent if in_study else path))
+        names.setdefault(key, (config["env"]["name"], label, path))
     if not found:
         reason = next((f" ({path}: {why})" for path, why in left_out.items()), "")
         raise InputError(f"there are no finished runs under {', '.join(map(str, roots))}{reason}")
@@ -130,7 +130,7 @@ def read_results(*roots: Path) -> Results:
         if any(other[0] != key[0] and names[other][0] == env for other in names):
             env = f"{env} {json.dumps({name: value for name, value in json.loads(key[0]).items() if name != 'name'})}"
         if any(other != key and other[0] == key[0] and names[other][1] == agent for other in names):
-            agent = f"{agent} ({path.parent.parent if key[2] else path})"
+            agent = f"{agent} ({path})"
         seeds, seconds, columns = zip(*sorted(runs, key=lambda run: run[0]), strict=True)
         groups.append(
             Group(env, agent, list(seeds), list(seconds), Curves(columns, zlib.crc32(f"{env}{agent}".encode())))

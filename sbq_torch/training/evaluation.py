@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from ..agents.base import Agent, finite_reward
+from ..agents.base import Agent
 from ..errors import whole
 from ..streams import derive_seed
 from .environments import check_pair, episode_cap
 from .interrupts import honour_interrupt
-from .rollout import SEEDS, Rollout, first_observation, own_copy
+from .rollout import SEEDS, Rollout, first_observation, next_outcome
 
 _MAX_BATCH = 100
 
@@ -60,9 +60,8 @@ def _side_by_side(agent: Agent, envs: list[Any], seeds: list[int], cap: int) -> 
     for length in range(1, cap + 1):
         actions, _ = agent.predict(list(live.values()), deterministic=True)
         for slot, action in zip(list(live), actions.tolist() if actions.ndim == 1 else actions, strict=True):
-            obs, reward, terminated, truncated, _ = envs[slot].step(action)
-            live[slot] = own_copy(obs)
-            totals[0, slot] += finite_reward(reward)
+            live[slot], reward, terminated, truncated = next_outcome(envs[slot], action)
+            totals[0, slot] += reward
             if terminated or truncated or length == cap:
                 totals[1, slot] = length
                 del live[slot]

@@ -231,8 +231,7 @@ class Rollout:
                 action = agent.actions.action(agent.actions.code(action))
             if record:
                 actions.append(own_copy(action))
-            obs, reward, terminated, truncated, _ = env.step(action)
-            return own_copy(obs), finite_reward(reward), bool(terminated), truncated
+            return next_outcome(env, action)
 
         def act(agent: Agent, obs: Any, explore: bool) -> Any:
             return agent.act(obs, explore=explore)
@@ -270,8 +269,8 @@ class Rollout:
         self._actions = [self.agent.actions.action(code) for code in snapshot["actions"].numpy()]
         self._obs, score = first_observation(self.env, (progress.seed + progress.episodes) % SEEDS), 0.0
         for action in self._actions:
-            obs, reward, terminated, truncated, _ = self.env.step(action)
-            self._obs, score = own_copy(obs), score + float(reward)
+            self._obs, reward, terminated, truncated = next_outcome(self.env, action)
+            score += reward
             if terminated or truncated:
                 progress.running = False
                 break
@@ -285,3 +284,10 @@ def first_observation(env: gymnasium.Env, seed: int) -> Any:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         raise InputError("reset must return (obs, info) as in Gymnasium; wrap an old Gym environment with shimmy")
     return own_copy(result[0])
+
+
+def next_outcome(env: gymnasium.Env, action: Any) -> tuple[Any, float, bool, bool]:
+    result = env.step(action)
+    if len(result) != 5:
+        raise InputError("step must return five values as in Gymnasium; wrap an old Gym environment with shimmy")
+    return own_copy(result[0]), finite_reward(result[1]), bool(result[2]), result[3]

@@ -1,0 +1,57 @@
+import itertools
+
+import numpy as np
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from sbq_envs import TableEnv
+from sbq_torch import DQN, SBQ, AdaptiveSBQ, QLearning, QMeasure
+
+TABULAR = [QLearning, SBQ, AdaptiveSBQ]
+LEARNERS = [*TABULAR, QMeasure, DQN]
+QUICK_DQN = {"learning_starts": 20, "batch_size": 8, "net_arch": [16], "target_update_interval": 30, "buffer_size": 150}
+
+
+def build(cls, env, seed=0, **settings):
+    return cls(env.observation_space, env.action_space, seed=seed, **(QUICK_DQN if cls is DQN else {}) | settings)
+
+
+def all_states(sizes):
+    return np.array(list(itertools.product(*map(range, sizes))))
+
+
+def random_transitions(space, actions, count, seed=0):
+    """Columns for `fit`, with no link from one row to the next."""
+    rng = np.random.default_rng(seed)
+    space.seed(seed)
+    obs, next_obs = ([space.sample() for _ in range(count)] for _ in range(2))
+    return obs, rng.integers(actions, size=count), rng.normal(size=count), next_obs, rng.random(count) < 0.1
+
+
+def random_mdp(scale=1.0, offset=0.0, seed=0):
+    """Twelve states in two factors, three actions, three outcomes each, one of which may terminate."""
+    rng = np.random.default_rng(seed)
+
+    def outcomes():
+        chances = rng.dirichlet([2, 2, 2])
+        return [(chance, rng.integers(12), scale * (rng.normal() + offset), rng.random() < 0.1) for chance in chances]
+
+    table = [[outcomes() for _ in range(3)] for _ in range(12)]
+    return TableEnv(table, np.full(12, 1 / 12), factors=(3, 4), max_steps=10)
+
+
+def cloned_state(agent):
+    return {name: tensor.clone() for name, tensor in agent.state_dict().items()}
+
+
+def assert_same_state(first, second):
+    first, second = (side if isinstance(side, dict) else side.state_dict() for side in (first, second))
+    torch.testing.assert_close(dict(first), dict(second), rtol=0, atol=0, equal_nan=True)
+
+
+def events(folder):
+    return EventAccumulator(str(folder), size_guidance={"scalars": 0, "images": 0}).Reload()
+
+
+def files_under(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
