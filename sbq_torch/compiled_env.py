@@ -113,13 +113,16 @@ class CompiledEnv(gymnasium.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         _entry_points(self.dynamics)[0](self.world, -1 if seed is None else seed % 2**63, self._obs)
-        return self.axes.value(self._obs), {}
+        return self._observation(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if self._clock[0] < 0:
             raise gymnasium.error.ResetNeeded("call reset before step")
         outcome = _entry_points(self.dynamics)[1](self.world, self.actions.code(action), self._obs)
-        return self.axes.value(self._obs), *outcome, {}
+        return self._observation(), *outcome, {}
+
+    def _observation(self) -> Any:
+        return self.axes.value(self.axes.check(self._obs[None])[0])  # a cast alone would hide 0.5 or NaN
 
     def render(self) -> Any:
         return self.draw() if self.render_mode else None

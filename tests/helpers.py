@@ -23,7 +23,7 @@ def all_states(sizes):
 def random_transitions(space, actions, count, seed=0):
     """Columns for `fit`, with no link from one row to the next."""
     rng = np.random.default_rng(seed)
-    space.seed(seed)
+    space.seed(seed + 1000)  # the same seed would draw the same numbers
     obs, next_obs = ([space.sample() for _ in range(count)] for _ in range(2))
     return obs, rng.integers(actions, size=count), rng.normal(size=count), next_obs, rng.random(count) < 0.1
 

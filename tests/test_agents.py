@@ -83,9 +83,8 @@ def nested(parts):
 def test_values_and_spaces_survive_flattening(space):
     space.seed(0)
     axes, value = Axes(space), space.sample()
-    assert gymnasium.utils.env_checker.data_equivalence(
-        spaces.flatten(space, axes.value(axes.vector(value))), spaces.flatten(space, value)
-    )
+    again = axes.value(axes.vector(value))
+    assert space.contains(again) and np.array_equal(spaces.flatten(space, again), spaces.flatten(space, value))
     assert space_from_data(space_to_data(space)) == space
 
 

@@ -248,15 +248,15 @@ def test_the_smoothing_errors_of_the_illustration(sigma, sup, rms):
 
 @pytest.mark.parametrize("continuous", [False, True])
 def test_the_inventory_reference_matches_simulation(continuous):
-    env = sbq_envs.make("inventory", continuous=continuous, max_steps=10)
-    reference = env.reference(10)
+    env = sbq_envs.make("inventory", continuous=continuous)
+    reference = env.reference()
 
     class Optimal(RandomAgent):
         def act(self, obs, explore=True):
             return reference.orders(obs[None])[0]
 
     for cls, expected in zip((RandomAgent, Optimal), reference.scores, strict=True):
-        assert evaluate(build(cls, env), env, 300).returns.mean() == pytest.approx(expected, rel=0.04)
+        assert evaluate(build(cls, env), env, 40).returns.mean() == pytest.approx(expected, rel=0.02)
     assert env.action_space.contains(Trainer(build(QMeasure, env), env).train(50).agent.act([1.0, 2.0], explore=False))
 
 

@@ -78,7 +78,8 @@ def test_ctrl_c_then_kill_then_other_jobs_equal_an_unbroken_study(tmp_path, unbr
 
 def test_a_crashing_worker_ends_only_its_own_task():
     tasks = [Task(lambda _: os._exit(1), "a"), Task(lambda _: 1 / 0, "b"), Task(lambda _: 7, "b")]
-    outcomes = dict(run_tasks(tasks, jobs=2))
+    with run_tasks(tasks, jobs=2) as ends:
+        outcomes = dict(ends)
     assert "worker failed" in outcomes[0].error and "ZeroDivisionError" in outcomes[1].error and outcomes[2].result == 7
 
 

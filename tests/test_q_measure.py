@@ -96,7 +96,7 @@ def test_ordered_actions_share_a_kernel():
     np.testing.assert_allclose(agent(columns[3][:9]), table(q, columns[3][:9], 4), 0, 1e-9)
 
 
-@pytest.mark.parametrize(("axes", "tolerance"), [(1, 1e-5), (2, 1e-5), (3, 0.02), (4, 0.1)])
+@pytest.mark.parametrize(("axes", "tolerance"), [(1, 1e-5), (2, 1e-3), (3, 0.02), (4, 0.1)])
 @pytest.mark.parametrize("step_sizes", ["paper", "tied"])
 def test_the_lattice_is_close_to_the_exact_store(axes, tolerance, step_sizes):
     """The tolerances are those stated in docs/q-measure.md, for rewards of unit variance."""

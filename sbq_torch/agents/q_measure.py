@@ -18,7 +18,7 @@ from ..measures.supremum import new_search
 from ..schedules import Schedule, as_schedule, linear, polynomial
 from ..settings import Setting, unchecked
 from . import health
-from .compiled import CompiledAgent
+from .compiled import CompiledAgent, Rules
 
 _PAPER_STEPS = (polynomial(1, 0.9), polynomial(1, 1))
 _EARLY_STEPS = 512
@@ -128,7 +128,6 @@ class QMeasure(CompiledAgent):
         self.add_buffer("sigma", chosen if bandwidth is None else checked_bandwidth("bandwidth", bandwidth, axes.size))
         self._horizon = _SHARPENED_HORIZON if self.sharpen else _UNDERFLOW
         self._store = choose_store(self, self._box if self.actions.continuous else None, self._horizon)
-        self.rules = rule.make_rules(self._store.read, self._store.deposit, self.actions.continuous)
         early_steps = _EARLY_STEPS if bandwidth is None and not axes.discrete.all() else 0
         self.add_buffer("early", np.zeros((early_steps, 2 + 2 * axes.size + self.place_size)))
         self.add_buffer("layout", np.concatenate([[self.actions.count], self._action_sigma, self._box.ravel()]))
@@ -159,6 +158,10 @@ class QMeasure(CompiledAgent):
         self.add_buffer("health", health.new_health())
 
     # For compiled code
+
+    @property
+    def rules(self) -> Rules:  # type: ignore[override]
+        return rule.make_rules(self._store.read, self._store.deposit, self.actions.continuous)
 
     def compiled_state(self) -> rule.State:
         if self.actions.continuous and self.exploration == "boltzmann":

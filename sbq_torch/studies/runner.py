@@ -29,7 +29,7 @@ def run_study(
         return total - left, f"{len(runs) - len(pending)}/{len(runs)} runs"
 
     tasks = [Task(functools.partial(_train, run), (run.env, run.agent)) for run in todo]
-    with progress_bar(total, poll, progress), contextlib.closing(run_tasks(tasks, jobs, scheduler)) as outcomes:  # type: ignore[type-var]
+    with run_tasks(tasks, jobs, scheduler) as outcomes, progress_bar(total, poll, progress):
         for position, outcome in outcomes:
             pending.remove(position)
             if outcome.error:

@@ -1,6 +1,5 @@
 """Fair tuning: the same trials, seeds and objective for every agent, on seeds that studies never report."""
 
-import contextlib
 import dataclasses
 import functools
 import json
@@ -185,10 +184,7 @@ def tune(
 
     poll()
     tasks = [Task(functools.partial(_search, search), key) for key, search in zip(by_search, searches, strict=True)]
-    with (
-        progress_bar(trials * len(searches), poll, progress),
-        contextlib.closing(run_tasks(tasks, jobs, scheduler)) as ends,
-    ):  # type: ignore[type-var]
+    with run_tasks(tasks, jobs, scheduler) as ends, progress_bar(trials * len(searches), poll, progress):
         outcomes = dict(ends)
 
     tuned: dict[str, Any] = {}

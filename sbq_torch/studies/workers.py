@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,14 +35,21 @@ class Outcome(NamedTuple):
     error: str | None = None
 
 
-def run_tasks(tasks: list[Task], jobs: int = 1, scheduler: str | None = None) -> Iterator[tuple[int, Outcome]]:
-    """Yield each task's position and outcome as it ends. A failure ends only its own task."""
+Ends = Generator[tuple[int, Outcome], None, None]
+
+
+@contextlib.contextmanager
+def run_tasks(tasks: list[Task], jobs: int = 1, scheduler: str | None = None) -> Iterator[Ends]:
+    """Give each task's position and outcome as it ends. A failure ends only its own task; leaving stops them all."""
     jobs = min(whole("jobs", jobs, 1), len(tasks))
     if scheduler:
-        return _on_cluster(tasks, scheduler)
-    if jobs > 1:
-        return _in_workers(tasks, jobs)
-    return ((position, _attempt(task, lambda *_: None)) for position, task in enumerate(tasks))
+        with _connect(scheduler) as client:
+            yield _on_cluster(tasks, client)
+    elif jobs > 1:
+        with contextlib.closing(_in_workers(tasks, jobs)) as ends:
+            yield ends
+    else:
+        yield ((position, _attempt(task, lambda *_: None)) for position, task in enumerate(tasks))
 
 
 def _attempt(task: Task, checkpoint: Callable[..., None]) -> Outcome:
@@ -92,7 +99,7 @@ def _worker_stopped() -> bool:
     return _stopping.is_set()
 
 
-def _in_workers(tasks: list[Task], jobs: int) -> Iterator[tuple[int, Outcome]]:
+def _in_workers(tasks: list[Task], jobs: int) -> Ends:
     from joblib.externals import loky
 
     lifeline, held = loky.backend.get_context().Pipe(duplex=False)
@@ -147,23 +154,25 @@ def _cancelled_on_cluster() -> bool:
     return task is None or task.state == "cancelled"
 
 
-def _on_cluster(tasks: list[Task], scheduler: str) -> Iterator[tuple[int, Outcome]]:
+def _connect(scheduler: str) -> Any:
     try:
         import distributed
     except ImportError:
         raise InputError('--scheduler needs Dask; install it with: pip install ".[cluster]"') from None
     try:
-        client = distributed.Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
+        return distributed.Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"no Dask scheduler answers at {scheduler} ({error}); start one or check the address"
-        ) from None
-    with client:
-        arguments = (str(Path.cwd()), _cancelled_on_cluster)
-        futures = {client.submit(_attempt_remotely, task, *arguments, pure=False): at for at, task in enumerate(tasks)}
-        for future in distributed.as_completed(futures, loop=client.loop):
-            try:
-                outcome = future.result()
-            except (Exception, concurrent.futures.CancelledError) as error:
-                outcome = Outcome(error=f"the cluster failed ({type(error).__name__}: {error})")
-            yield futures[future], outcome
+        raise InputError(f"no Dask scheduler answers at {scheduler} ({error}); start one or check the address") from None
+
+
+def _on_cluster(tasks: list[Task], client: Any) -> Ends:
+    import distributed
+
+    arguments = (str(Path.cwd()), _cancelled_on_cluster)
+    futures = {client.submit(_attempt_remotely, task, *arguments, pure=False): at for at, task in enumerate(tasks)}
+    for future in distributed.as_completed(futures, loop=client.loop):
+        try:
+            outcome = future.result()
+        except (Exception, concurrent.futures.CancelledError) as error:
+            outcome = Outcome(error=f"the cluster failed ({type(error).__name__}: {error})")
+        yield futures[future], outcome

@@ -1,0 +1,129 @@
+"""Training speed as a ratio to the yardstick, and start-up time and memory. Run it on a quiet machine.
+
+python benchmarks/speed.py [training] [launch]
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from paper_tables import markdown
+
+from sbq_torch import QLearning, Trainer
+from sbq_torch.studies.plan import plan_pairs
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.append(str(ROOT / "examples"))
+ROUNDS, ROUND_SECONDS = 7, 0.7
+COMPILED = ["dna-promoter", "lights-out", "network-routing", "so101-reach", "danger-maze", "four-room", "taxi"]
+
+
+class Yardstick:
+    """The loop that a user would write first: NumPy Q-learning on Gymnasium's Taxi, with no logging."""
+
+    def __init__(self):
+        self.env, self.q, self.rng = gymnasium.make("Taxi-v4"), np.zeros((500, 6)), np.random.default_rng(0)
+        self.state, _ = self.env.reset(seed=0)
+        self.train(100_000)
+
+    def train(self, steps):
+        env, q, rng, state = self.env, self.q, self.rng, self.state
+        for _ in range(steps):
+            action = int(rng.integers(6)) if rng.random() < 0.1 else int(np.argmax(q[state]))
+            next_state, reward, terminated, truncated, _ = env.step(action)
+            future = 0.0 if terminated else np.max(q[next_state])
+            q[state, action] += 0.1 * (reward + 0.99 * future - q[state, action])
+            state = env.reset()[0] if terminated or truncated else next_state
+        self.state = state
+
+
+def rate(learner, steps):
+    started = time.process_time()
+    learner.train(steps)
+    return steps / (time.process_time() - started)
+
+
+def against(yardstick, trainer):
+    """Whole `train` calls, with their evaluations, logs and checkpoint, alternating with the yardstick."""
+    trainer.train(100_000)
+    steps = int(rate(trainer, 200_000) * ROUND_SECONDS)
+    steps = int(rate(trainer, steps) * ROUND_SECONDS)
+    rounds = [(rate(trainer, steps), rate(yardstick, 15_000)) for _ in range(ROUNDS)]
+    ratio = statistics.median(ours / theirs for ours, theirs in rounds)
+    return [f"{statistics.median(column) / 1000:,.0f}k" for column in zip(*rounds, strict=True)] + [f"{ratio:.3g}x"]
+
+
+def named(env, agent, **options):
+    """Default settings, so that the figures do not move with tuning."""
+    return lambda folder: replace(plan_pairs(env, agent, preset="none", **options)[0], folder=folder).trainer()
+
+
+def on_gymnasium_taxi(cls):
+    env = gymnasium.make("Taxi-v4")
+    return lambda folder: Trainer(cls(env.observation_space, env.action_space, seed=0), env, folder)
+
+
+def training():
+    from tabular_subclasses import ExpectedSarsa
+
+    cases = {
+        "Q-learning, dna-promoter": (named("dna-promoter", "q-learning"), 150),
+        "Q-learning, taxi": (named("taxi", "q-learning"), 250),
+        "Q-learning, Gymnasium's Taxi-v4": (on_gymnasium_taxi(QLearning), 0.8),
+        "A Python subclass, Gymnasium's Taxi-v4": (on_gymnasium_taxi(ExpectedSarsa), 0.5),
+        **{f"SBQ, {env}": (named(env, "sbq"), 20 if env == "dna-promoter" else 10) for env in COMPILED},
+        "SBQ, doorkey": (named("doorkey", "sbq"), 0.7),
+        **{f"AdaptiveSBQ, {env}": (named(env, "adaptive-sbq"), 5) for env in COMPILED},
+    }
+    yardstick, rows = Yardstick(), []
+    for name, (build, target) in cases.items():
+        if os.environ.get("ONLY", "") in name:
+            with tempfile.TemporaryDirectory() as folder:
+                rows.append([name, *against(yardstick, build(Path(folder))), f"{target}x"])
+            print(*rows[-1], file=sys.stderr)
+    print(markdown(["Work", "Steps/s", "Yardstick", "Ratio", "Target"], rows))
+
+
+def launched(arguments, cache):
+    """Seconds until the first evaluation row after step 0, and the peak memory of the whole command."""
+    with tempfile.TemporaryDirectory() as out:
+        started, command = time.perf_counter(), [sys.executable, ROOT / "train.py", *arguments.split(), "--out", out]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        process = subprocess.Popen(command, env=os.environ | {"NUMBA_CACHE_DIR": cache}, **quiet)
+        while process.poll() is None and all(path.read_text().count("\n") < 3 for path in Path(out).rglob("eval.csv")):
+            time.sleep(0.01)
+        seconds = time.perf_counter() - started
+        return f"{seconds:.1f} s", f"{os.wait4(process.pid, 0)[2].ru_maxrss / 1024:.0f} MB"
+
+
+def launch():
+    rows = []
+    for arguments in (
+        "--env dna-promoter --agent q-learning",
+        "--env dna-promoter --agent sbq",
+        "--env network-routing --agent sbq --preset paper --steps 1000000",
+    ):
+        with tempfile.TemporaryDirectory() as cache:
+            (cold, cold_memory), (warm, memory) = launched(arguments, cache), launched(arguments, cache)
+        rows.append([f"`{arguments}`", cold, warm, cold_memory, memory])
+    print(markdown(["train.py", "First steps, first launch", "later launches", "Peak memory, first", "later"], rows))
+    for name, arguments in {
+        "sbq --help": ["-m", "sbq_torch", "--help"],
+        "python train.py": [ROOT / "train.py"],
+    }.items():
+        with tempfile.TemporaryDirectory() as folder:
+            started = time.perf_counter()
+            subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
+        print(f"{name}: {time.perf_counter() - started:.2f} s")
+
+
+if __name__ == "__main__":
+    for stage in sys.argv[1:] or ["training", "launch"]:
+        {"training": training, "launch": launch}[stage]()
