@@ -102,9 +102,7 @@ def cost():
         q, seconds = literal(states, rewards, 0.75, 0.05)
         queries = rng.random((200, axes))
         gap = np.abs(agent(queries)[:, 0].numpy() - [q(x) for x in queries]).max()
-        print(
-            f"{axes}-d at 1e5 steps: {ours * 1e6:.2f} us, {seconds / 1000 / ours:,.0f}x faster than NumPy, q within {gap:.1e}"
-        )
+        print(f"{axes}-d, step 1e5: {ours * 1e6:.2f} us, {seconds / 1000 / ours:,.0f}x NumPy, q within {gap:.1e}")
 
 
 def supremum():
@@ -178,9 +176,7 @@ def inventory():
             optimal = Optimal(env.observation_space, env.action_space)
             ours, theirs = (evaluate(agent, env, episodes, seed).returns.mean() for agent in (trainer.agent, optimal))
             excess.append(100 * (ours / theirs - 1))
-        print(
-            f"{label} orders, {trainer.steps:,} steps in {trainer.cpu_seconds:.0f} s: cost {spread(excess, '.2f')} % above the reference"
-        )
+        print(f"{label} orders, {trainer.steps:,} steps, {trainer.cpu_seconds:.0f} s: {spread(excess, '.2f')} % over")
 
 
 def control():

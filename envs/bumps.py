@@ -79,6 +79,6 @@ class Bumps(CompiledEnv):
     def draw(self) -> np.ndarray:
         canvas, x = drawing.Canvas(8, 5), np.linspace(0, 1, 200)
         canvas.line(np.column_stack([8 * x, 4.5 - 3.5 * optimal_q(x)]))
-        canvas.disc(8 * self.state[0], 4.5 - 3.5 * optimal_q(self.state[0]), 0.15, drawing.BLUE)
+        canvas.disc((8 * self.state[0], 4.5 - 3.5 * optimal_q(self.state[0])), 0.15, drawing.BLUE)
         canvas.text(7.3, 0.4, "Q*(x)")
         return canvas.pixels()

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from sbq_torch.compiled_env import CompiledEnv, Dynamics
 from sbq_torch.errors import InputError, whole
-from sbq_torch.jit import inline
+from sbq_torch.jit import inline, signed, unsigned
 from sbq_torch.metrics import Metric
 from sbq_torch.solver import FiniteModel
 from sbq_torch.streams import bits
@@ -45,12 +45,12 @@ def is_target(params: Params, sequence: int) -> bool:
 def reset(params: Params, state: np.ndarray, stream: np.ndarray) -> None:
     state[0] = params.targets[0]
     while is_target(params, state[0]):
-        state[0] = bits(stream) >> np.uint64(64 - 2 * params.length)
+        state[0] = bits(stream) >> unsigned(64 - 2 * params.length)
 
 
 @inline
 def step(params: Params, state: np.ndarray, action: int, stream: np.ndarray) -> tuple[float, bool]:
-    position = np.int64(np.uint32(action) // np.uint32(3))
+    position = signed(np.uint32(action) // np.uint32(3))
     shift = 2 * (params.length - 1 - position)
     base = state[0] >> shift
     state[0] ^= ((base ^ (base + action - 3 * position + 1)) & 3) << shift

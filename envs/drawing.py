@@ -20,8 +20,8 @@ class Canvas:
     def box(self, x: float, y: float, colour: str, width: float = 1, height: float = 1) -> None:
         self._pen.rectangle([self._cell * value for value in (x, y, x + width, y + height)], colour, GREY)
 
-    def disc(self, x: float, y: float, radius: float, colour: str) -> None:
-        self._pen.circle((x * self._cell, y * self._cell), radius * self._cell, colour)
+    def disc(self, centre: Any, radius: float, colour: str) -> None:
+        self._pen.circle((centre[0] * self._cell, centre[1] * self._cell), radius * self._cell, colour)
 
     def line(self, points: Any, colour: str = INK, width: int = 2) -> None:
         self._pen.line((np.asarray(points) * self._cell).ravel().tolist(), colour, width, "curve")

@@ -140,7 +140,7 @@ class GridWorld(CompiledEnv):
         self._sizes = (*cells.shape[1:], len(places), len(cells))
         amounts = {name: number(name, reward) for name, reward in rewards.items()}
         super().__init__(
-            spaces.MultiDiscrete(self._sizes[: 3 + observes_map]),
+            spaces.MultiDiscrete(list(self._sizes[: 3 + observes_map])),
             spaces.Discrete(4),
             state=np.zeros(4, dtype=np.int64),
             params=Params(cells, places, number("slip", slip, 0, 1), **amounts, deadly=flag("deadly", deadly)),
@@ -178,7 +178,7 @@ class GridWorld(CompiledEnv):
         for (y, x), kind in np.ndenumerate(self.params.cells[layout]):
             canvas.box(x, y, (drawing.PAPER, drawing.DARK, drawing.RED)[kind])
         canvas.box(self.params.goals[goal, 1], self.params.goals[goal, 0], drawing.GREEN)
-        canvas.disc(column + 0.5, row + 0.5, 0.32, drawing.BLUE)
+        canvas.disc((column + 0.5, row + 0.5), 0.32, drawing.BLUE)
         return canvas.pixels()
 
 

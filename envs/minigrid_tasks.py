@@ -142,7 +142,7 @@ class _PaperTask(FactoredMiniGrid):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        self._key = (type(env.unwrapped), env.unwrapped.width, env.unwrapped.max_steps)
+        self._key: tuple[Any, int, int] = (type(env.unwrapped), env.unwrapped.width, env.unwrapped.max_steps)
 
     @property
     def metric(self) -> Metric:
@@ -217,7 +217,7 @@ def _make(task: type, size: int, max_steps: int | None, compiled: bool, render_m
     if model is None:
         raise InputError(f"size {size} has no exact model, so it cannot be compiled; leave out compiled")
     table = TableEnv.from_model(model, env.observation_space, render_mode)
-    table.metric = env.metric  # type: ignore[attr-defined]
+    table.metric = env.metric
     return table
 
 

@@ -17,7 +17,7 @@ from scipy.sparse import csgraph
 
 from sbq_torch.compiled_env import Dynamics
 from sbq_torch.errors import InputError, flag, number, whole
-from sbq_torch.jit import inline
+from sbq_torch.jit import inline, signed
 from sbq_torch.metrics import Metric
 from sbq_torch.streams import below, bits
 
@@ -53,7 +53,7 @@ def step(params: Params, state: np.ndarray, action: int, stream: np.ndarray) -> 
         return -100.0, True
     level = state[QUEUES + target]
     for entry in range(QUEUES, len(state)):
-        draw = np.int64(bits(stream))
+        draw = signed(bits(stream))
         filled = min(state[entry] + (draw & (_HALF_WORD - 1) < params.arrival), FULL)
         state[entry] = max(filled - (draw >> 32 & (_HALF_WORD - 1) < params.service), 0)
     if level == FULL:
@@ -129,7 +129,7 @@ class NetworkRouting(ScriptedTask):
     def draw(self) -> np.ndarray:
         nodes = len(self._joined)
         angles, radii = 2 * np.pi * np.arange(nodes) / nodes, np.where(self._joined.sum(axis=1) > 1, 1.5, 3.4)
-        for node in np.flatnonzero(radii < 2):  # a hub sits in front of its leaves
+        for node in np.flatnonzero(radii < 2).tolist():  # a hub sits in front of its leaves
             leaves = self._joined[node] & (radii > 2)
             angles[node] = np.angle(np.exp(1j * angles[leaves]).sum()) if leaves.any() else angles[node]
         places = 4 + radii[:, None] * np.column_stack([np.cos(angles), np.sin(angles)])
@@ -137,10 +137,10 @@ class NetworkRouting(ScriptedTask):
         for link in np.argwhere(self._joined):
             canvas.line(places[link], drawing.GREY)
         for entry, colour, radius in ((DESTINATION, drawing.GREEN, 0.54), (NODE, drawing.BLUE, 0.45)):
-            canvas.disc(*places[self.state[entry]], radius, colour)
+            canvas.disc(places[self.state[entry]], radius, colour)
         for node, (x, y) in enumerate(places):
             canvas.disc(
-                x, y, 0.32, (drawing.GREY, drawing.YELLOW, drawing.ORANGE, drawing.RED)[self.state[QUEUES + node]]
+                (x, y), 0.32, (drawing.GREY, drawing.YELLOW, drawing.ORANGE, drawing.RED)[self.state[QUEUES + node]]
             )
             canvas.text(x, y, str(node), 0.3)
         canvas.text(4, 8.25, "blue: packet   green: destination   red: full queue", 0.3)

@@ -191,9 +191,9 @@ class So101Reach(ScriptedTask):
         for title, origin, vertical in (("from above (x, y)", (2.2, 2.6), 1), ("from the side (x, z)", (8.2, 4.8), 2)):
             flat = origin + points[:, [0, vertical]] * (1, -1)
             canvas.text(origin[0] + 0.8, 0.35, title)
-            canvas.disc(*flat[-1], 10 * self.params.tolerance, drawing.GREEN)
+            canvas.disc(flat[-1], 10 * self.params.tolerance, drawing.GREEN)
             canvas.line(flat[:-1], drawing.DARK, 7)
             for joint, colour in zip(flat, (drawing.INK, drawing.ORANGE, drawing.ORANGE, drawing.BLUE), strict=False):
-                canvas.disc(*joint, 0.14, colour)
+                canvas.disc(joint, 0.14, colour)
         canvas.line([(6, 0), (6, 6)], drawing.GREY)
         return canvas.pixels()

@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 
 from sbq_torch.compiled_env import CompiledEnv, Dynamics
 from sbq_torch.errors import InputError, number, whole
-from sbq_torch.jit import inline
+from sbq_torch.jit import inline, unsigned
 from sbq_torch.settings import float_array
 from sbq_torch.solver import FiniteModel
 from sbq_torch.streams import uniform
@@ -41,11 +41,11 @@ def reset(params: Params, state: np.ndarray, stream: np.ndarray) -> None:
 
 @inline
 def step(params: Params, state: np.ndarray, action: int, stream: np.ndarray) -> tuple[float, bool]:
-    entry = np.uint64(params.first[np.uint64(state[0]), np.uint64(action)])
+    entry = unsigned(params.first[unsigned(state[0]), unsigned(action)])
     if params.outcomes[entry].chance < 1.0:
         draw = uniform(stream)
         while draw >= params.outcomes[entry].chance:
-            entry += np.uint64(1)
+            entry += unsigned(1)
     outcome = params.outcomes[entry]
     state[0] = outcome.next_state
     state[1] += 1
@@ -54,7 +54,7 @@ def step(params: Params, state: np.ndarray, action: int, stream: np.ndarray) -> 
 
 @inline
 def observe(params: Params, state: np.ndarray, obs: np.ndarray) -> None:
-    row = np.uint64(state[0])
+    row = unsigned(state[0])
     for axis in range(len(obs)):
         obs[axis] = params.observations[row, axis]
 
@@ -164,8 +164,8 @@ def read_table(table: Any, start: Any) -> FiniteModel:
     chances = float_array("start", start)
     if chances.shape != (states,) or (chances < 0).any() or abs(chances.sum() - 1) > _SLACK:
         raise InputError(f"start must be one state, or {states} chances that add up to 1")
-    columns = [np.array(column) for column in zip(*outcomes, strict=True)]
-    return FiniteModel(np.arange(states), chances / chances.sum(), np.array(offsets), *columns)
+    odds, next_states, rewards, ended = map(np.array, zip(*outcomes, strict=True))
+    return FiniteModel(np.arange(states), chances / chances.sum(), np.array(offsets), odds, next_states, rewards, ended)
 
 
 def _outcome(outcome: Any, place: str, states: int) -> tuple[float, int, float, bool]:

@@ -43,7 +43,7 @@ class Unravelled(gymnasium.ObservationWrapper, gymnasium.utils.RecordConstructor
     def __init__(self, env: gymnasium.Env, sizes: tuple[int, ...]) -> None:
         gymnasium.utils.RecordConstructorArgs.__init__(self, sizes=sizes)
         gymnasium.ObservationWrapper.__init__(self, env)
-        self.observation_space = spaces.MultiDiscrete(sizes)
+        self.observation_space = spaces.MultiDiscrete(list(sizes))
         self._digits = np.column_stack(np.unravel_index(range(math.prod(sizes)), sizes))
 
     def observation(self, observation: int) -> np.ndarray:
@@ -87,21 +87,22 @@ class ToyText(TableEnv):
             max_steps=min(caps, default=None),
             render_mode=env.render_mode,
         )
-        self._kind, self._map = type(inner), getattr(inner, "desc", None)
+        self._kind: Any = type(inner)
+        self._map: Any = getattr(inner, "desc", None)
         self.metric = Metric("manhattan", (1, 1, math.inf, math.inf)[: self.axes.size])
 
     def grid_view(self) -> GridView | None:
         """For Taxi: fetching a passenger from the first stand."""
         if self._kind not in _ARROWS:
             return None
-        is_open = np.ones(self.observation_space.nvec[:2], dtype=bool)  # type: ignore[attr-defined]
+        is_open = np.full(self.axes.high[:2].astype(int) + 1, True)
         rest = np.tile((0, 1)[: self.axes.size - 2], (is_open.size, 1))
         return GridView(np.hstack([np.argwhere(is_open), rest]), is_open, _ARROWS[self._kind])
 
     def draw(self) -> np.ndarray:
         if self._kind not in _ARROWS:
             return super().draw()
-        lake = tuple(row.tobytes().decode() for row in self._map) if self._kind is FrozenLakeEnv else None  # type: ignore[union-attr]
+        lake = tuple(row.tobytes().decode() for row in self._map) if self._kind is FrozenLakeEnv else None
         original = _original(self._kind, lake)
         original.s = int(self.state[0])
         return original.render()

@@ -118,8 +118,10 @@ class CompiledEnv(gymnasium.Env):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if self._clock[0] < 0:
             raise gymnasium.error.ResetNeeded("call reset before step")
-        outcome = _entry_points(self.dynamics)[1](self.world, self.actions.code(action), self._obs)
-        return self._observation(), *outcome, {}
+        reward, terminated, truncated = _entry_points(self.dynamics)[1](
+            self.world, self.actions.code(action), self._obs
+        )
+        return self._observation(), reward, terminated, truncated, {}
 
     def _observation(self) -> Any:
         return self.axes.value(self.axes.check(self._obs[None])[0])  # a cast alone would hide 0.5 or NaN

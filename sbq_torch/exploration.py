@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .intrinsics import count_ones
-from .jit import inline
+from .jit import inline, signed
 from .schedules import Schedule, value_at
 from .streams import below, uniform
 
@@ -51,7 +51,7 @@ def _any_equal(values: np.ndarray, best: float, stream: np.ndarray) -> int:
     if len(values) < 64:  # as a bit mask, without branching: exact ties are common and hard to predict
         tied = 0
         for action in range(len(values)):
-            tied |= np.int64(values[action] == best) << action
+            tied |= signed(values[action] == best) << action
         if tied & (tied - 1):
             for _ in range(below(stream, count_ones(tied))):
                 tied &= tied - 1

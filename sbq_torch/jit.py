@@ -1,5 +1,6 @@
 """How per-step code is compiled: small `inline` functions, joined and optimised once in a `native` entry point."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -9,6 +10,7 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 import numba
+import numpy as np
 from numba.core import codegen, compiler, registry, types
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
@@ -17,7 +19,11 @@ from . import intrinsics, packing
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _OWN_PACKAGES = ("sbq_torch", "sbq_envs")
-_target: Any
+# Casts for compiled code. An unsigned index skips the check for a negative one.
+signed: Any = np.int64
+unsigned: Any = np.uint64
+
+_target: Any = None  # each entry point has its own
 _FORWARDS: tuple[Any, ...] = (  # by number of arguments, since *arguments would slow every call
     lambda a: _target(a),
     lambda a, b: _target(a, b),
@@ -99,10 +105,8 @@ def native(function: Function) -> Function:
     )
     entry.__qualname__ = f"{function.__name__.strip('<>')}_{digest}"
     dispatcher = numba.njit(entry, error_model="numpy", no_cfunc_wrapper=True, nogil=True)
-    try:
+    with contextlib.suppress(RuntimeError):  # raised where no folder can be written
         dispatcher.enable_caching()
-    except RuntimeError:  # no folder can be written
-        pass
     return dispatcher
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .jit import inline, native, outline
+from .jit import inline, native, outline, signed
 from .metrics import ANY, DIVISOR, FIRST_COST, SIZE, SOURCE, WHOLE_STATE, Geometry
 from .packing import Packed
 from .state_index import Index, code_of
@@ -54,13 +54,13 @@ def search(graph: Graph, index: Index, digits: np.ndarray) -> int:
     """Put the seen neighbours of a state at the start of the pool, and return how many there are."""
     _read_key(graph, index, digits)
     tree, path, last = graph.tree, graph.path, len(graph.path) - 1
-    found, part, rank, node = 0, 0, 0, np.int64(tree[0, CHILD])
+    found, part, rank, node = 0, 0, 0, signed(tree[0, CHILD])
     while node or part:
         if not node:
             part -= 1
             node, rank = path[part, 1], path[part, 2]
             continue
-        reached, sibling = _extend(graph, part, tree[node, VALUE], rank), np.int64(tree[node, SIBLING])
+        reached, sibling = _extend(graph, part, tree[node, VALUE], rank), signed(tree[node, SIBLING])
         if reached < 0:
             node = sibling
         elif part == last:
@@ -68,7 +68,7 @@ def search(graph: Graph, index: Index, digits: np.ndarray) -> int:
             found, node = found + 1, sibling
         else:
             path[part, 1], path[part, 2] = sibling, rank
-            part, rank, node = part + 1, reached, np.int64(tree[node, CHILD])
+            part, rank, node = part + 1, reached, signed(tree[node, CHILD])
     return found
 
 
@@ -77,9 +77,9 @@ def _plant(graph: Graph, row: int) -> None:
     """Add the key last read to the tree."""
     tree, parent = graph.tree, 0
     for part in range(len(graph.path)):
-        node = np.int64(tree[parent, CHILD])
+        node = signed(tree[parent, CHILD])
         while node and tree[node, VALUE] != graph.path[part, 0]:
-            node = np.int64(tree[node, SIBLING])
+            node = signed(tree[node, SIBLING])
         if not node:
             node = graph.used[NODES]
             graph.used[NODES] += 1
@@ -152,7 +152,7 @@ def total_weight(graph: Graph, weights: np.ndarray) -> float:
 
 @native
 def _plant_all(graph: Graph, index: Index) -> None:
-    for row in range(index.count[0]):
+    for row in range(index.used[0]):
         _read_key(graph, index, index.states[row])
         _plant(graph, row)
 
@@ -170,6 +170,6 @@ def build_graph(geometry: Geometry, index: Index) -> Graph:
         path=np.zeros((parts, 3), dtype=np.int64),
         counts=np.zeros((2, len(geometry.distances))),
     )
-    if index.count[0]:
+    if index.used[0]:
         _plant_all(Packed(graph), Packed(index))
     return graph

@@ -32,7 +32,8 @@ class Packed:
     def __init__(self, value: tuple) -> None:
         words: list[int] = []
         self._numba_type_ = _lay_out(value, words)
-        self.value, self._block = value, np.array(words, dtype=np.int64)
+        self.value: Any = value
+        self._block = np.array(words, dtype=np.int64)
         self.address = self._block.ctypes.data
 
     def __reduce__(self) -> tuple:

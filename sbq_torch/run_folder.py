@@ -19,7 +19,6 @@ from .settings import first_difference
 FORMAT = 1
 CHECKPOINT = "checkpoint.pt"
 _PACKAGES = ("sbq-torch", "torch", "numba", "numpy", "gymnasium", "minigrid", "stable-baselines3")
-_MUST_MATCH = ("env", "agent", "seed", "evaluation")
 
 
 class RunInUseError(InputError):
@@ -29,6 +28,11 @@ class RunInUseError(InputError):
 @functools.cache
 def versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in _PACKAGES}
+
+
+def _essentials(config: dict[str, Any]) -> dict[str, Any]:
+    """What decides the results. A run may be resumed with other steps or versions."""
+    return {key: config.get(key) for key in ("env", "agent", "seed", "evaluation")}
 
 
 class RunFolder:
@@ -66,9 +70,7 @@ class RunFolder:
         if stored is None:
             if self.checkpoint.exists() or (self.path / "eval.csv").exists():
                 raise InputError(f"{self.path} holds results but no config.json; choose another folder")
-        elif difference := first_difference(
-            *({key: side.get(key) for key in _MUST_MATCH} for side in (config, stored))
-        ):
+        elif difference := first_difference(_essentials(config), _essentials(stored)):
             raise InputError(f"{self.path} holds a run with other settings ({difference}); choose another folder")
 
     @contextlib.contextmanager

@@ -142,7 +142,7 @@ class Axes:
         if self._plain:
             return self._block(batch, self.space)
         if hasattr(batch, "shape") and batch.shape[1:] == (self.size,):
-            return np.require(numbers(self.name, batch), float, "CW")
+            return np.require(numbers(self.name, batch), float, ["C", "W"])
         if isinstance(batch, Mapping | tuple):
             blocks = [self._block(self._part(batch, path), leaf) for path, leaf in self._leaves]
         elif isinstance(batch, list | np.ndarray):
@@ -197,7 +197,7 @@ class Axes:
         if block.ndim == 0 or (block.shape[1:] != leaf.shape and block.shape != (0,) and not column):
             needed = ", ".join(["rows", *map(str, leaf.shape)])
             raise InputError(f"a batch of {self.name}s from {leaf} needs shape ({needed}), not {block.shape}")
-        return np.require(block.reshape(len(block), width), float, "CW")
+        return np.require(block.reshape(len(block), width), float, ["C", "W"])
 
     def _part(self, value: Any, path: Path) -> Any:
         part, space = value, self.space

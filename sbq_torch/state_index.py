@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .factors import Factors
-from .jit import inline, native, outline
+from .jit import inline, native, outline, signed, unsigned
 from .packing import Packed
 from .streams import scramble
 
@@ -16,7 +16,7 @@ LOW, SIZE, FIRST_CUT = range(3)
 
 class Index(NamedTuple):
     states: np.ndarray  # [rows, factors]: the digits of each state seen
-    count: np.ndarray  # one entry: rows in use
+    used: np.ndarray  # one entry: rows in use
     factors: np.ndarray  # [factors, 3], with FIRST_CUT -1 for a discrete factor
     cuts: np.ndarray
     strides: np.ndarray
@@ -57,7 +57,7 @@ def find_digits(index: Index) -> int:
     slot = code_of(index, index.digits)
     if not index.direct:
         mask = len(index.slots) - 1
-        slot = np.int64(scramble(np.uint64(slot))) & mask
+        slot = signed(scramble(unsigned(slot))) & mask
         while index.slots[slot]:
             same = True
             for factor in range(len(index.digits)):
@@ -85,21 +85,21 @@ def find(index: Index, obs: np.ndarray) -> int:
     """The row of an observation. If there is none, a negative number for `insert`, with `index.digits` filled in."""
     if index.direct and not index.binned:
         slot = code_of(index, obs) - index.origin
-        if index.slots[np.uint64(slot)]:
-            return index.slots[np.uint64(slot)] - 1
+        if index.slots[unsigned(slot)]:
+            return index.slots[unsigned(slot)] - 1
     return _find_slowly(index, obs)
 
 
 @inline
 def insert(index: Index, missing: int) -> int:
     """Give the next row to the state that `find` has just missed."""
-    row = index.count[0]
+    row = index.used[0]
     if row == len(index.states):
         raise MemoryError("the tables have not been given room to grow")
     for factor in range(len(index.digits)):
         index.states[row, factor] = index.digits[factor]
     index.slots[-1 - missing] = row + 1
-    index.count[0] = row + 1
+    index.used[0] = row + 1
     return row
 
 
@@ -132,7 +132,7 @@ def rows_for_digits(index: Index, states: np.ndarray) -> np.ndarray:
 
 @native
 def _fill_slots(index: Index) -> None:
-    for row in range(index.count[0]):
+    for row in range(index.used[0]):
         for factor in range(len(index.digits)):
             index.digits[factor] = index.states[row, factor]
         missing = find_digits(index)
@@ -148,7 +148,7 @@ def hashed_index(states: np.ndarray, count: np.ndarray, spare_rows: int) -> Inde
         count,
         factors=np.zeros((width, 3), dtype=np.int64),
         cuts=np.empty(0),
-        strides=np.random.default_rng(0).integers(2**62, size=width) * 2 + 1,
+        strides=np.random.default_rng(0).integers(2**62, size=(width,)) * 2 + 1,
         origin=0,
         slots=np.zeros(2 << len(states).bit_length(), dtype=np.int32),
         digits=np.zeros(width, dtype=np.int64),
@@ -165,7 +165,7 @@ def build_index(factors: Factors, states: np.ndarray, count: np.ndarray) -> Inde
     """Index the first `count[0]` states, which must be valid, for `find` as well."""
     direct, discrete, sizes = factors.states <= MAX_DIRECT_STATES, factors.axes.discrete, factors.sizes
     index = hashed_index(states, 0 * count if direct else count, 0 if len(states) >= factors.states else SPARE_ROWS)
-    index = index._replace(count=count, cuts=np.concatenate(factors.cuts), direct=direct, binned=not discrete.all())
+    index = index._replace(used=count, cuts=np.concatenate(factors.cuts), direct=direct, binned=not discrete.all())
     index.factors[:, LOW], index.factors[:, SIZE] = np.where(discrete, factors.axes.low, 0), sizes
     index.factors[:, FIRST_CUT] = np.where(discrete, -1, np.cumsum([0, *map(len, factors.cuts)])[:-1])
     if direct:

@@ -9,11 +9,11 @@ import zlib
 
 import numpy as np
 
-from .jit import inline
+from .jit import inline, signed, unsigned
 
-_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
-_FIRST = np.uint64(0xBF58476D1CE4E5B9)
-_SECOND = np.uint64(0x94D049BB133111EB)
+_INCREMENT = unsigned(0x9E3779B97F4A7C15)
+_FIRST = unsigned(0xBF58476D1CE4E5B9)
+_SECOND = unsigned(0x94D049BB133111EB)
 
 
 def derive_seed(seed: int | None, purpose: str) -> int:
@@ -27,35 +27,35 @@ def new_stream(seed: int | None, purpose: str) -> np.ndarray:
 
 
 @inline
-def scramble(word: np.uint64) -> np.uint64:
-    word = (word ^ (word >> np.uint64(30))) * _FIRST
-    word = (word ^ (word >> np.uint64(27))) * _SECOND
-    return word ^ (word >> np.uint64(31))
+def scramble(word: int) -> int:
+    word = (word ^ (word >> unsigned(30))) * _FIRST
+    word = (word ^ (word >> unsigned(27))) * _SECOND
+    return word ^ (word >> unsigned(31))
 
 
 @inline
 def reseed(stream: np.ndarray, seed: int) -> None:
-    stream[0] = np.int64(scramble(np.uint64(seed)))
+    stream[0] = signed(scramble(unsigned(seed)))
 
 
 @inline
-def bits(stream: np.ndarray) -> np.uint64:
+def bits(stream: np.ndarray) -> int:
     """Draw 64 random bits."""
-    word = np.uint64(stream[0]) + _INCREMENT
-    stream[0] = np.int64(word)
+    word = unsigned(stream[0]) + _INCREMENT
+    stream[0] = signed(word)
     return scramble(word)
 
 
 @inline
 def uniform(stream: np.ndarray) -> float:
     """Draw from [0, 1)."""
-    return float(np.int64(bits(stream) >> np.uint64(11))) * 2.0**-53
+    return float(signed(bits(stream) >> unsigned(11))) * 2.0**-53
 
 
 @inline
 def below(stream: np.ndarray, count: int) -> int:
     """Draw from 0, ..., count - 1, for a count of at most 2**24."""
-    return np.int64((bits(stream) >> np.uint64(24)) * np.uint64(count) >> np.uint64(40))
+    return signed((bits(stream) >> unsigned(24)) * unsigned(count) >> unsigned(40))
 
 
 @inline

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from sbq_torch.cli import main
 from sbq_torch.studies.workers import Task, run_tasks
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
-STUDY = "--env CartPole-v1 --agent q-learning --seeds 0 1 --steps 100000 --eval-every 5000 --eval-episodes 1".split()
+STUDY = shlex.split("--env CartPole-v1 --agent q-learning --seeds 0 1 --steps 1e5 --eval-every 5000 --eval-episodes 1")
 RUNS = [Path("CartPole-v1/q-learning", f"seed-{seed}") for seed in range(2)]
 
 

@@ -3,8 +3,8 @@
 The effect of a transition (s, a, r, s') is its change of state, s' - s factor by factor, and whether it terminated.
 After the usual Q-learning update, the next `reach` states seen, taken in turn, are offered that effect:
 
-    x has tried a, and its checksum of the effect matches:   Q(x, a) += w(x, a) (R(x, a) + gamma V(x + effect) - Q(x, a))
-    x has not tried a, and trust k(s, x) is high enough:     Q(x, a)  = k (r + gamma V(x + effect)) + (1 - k) Q0
+    x has tried a, and its checksum matches:    Q(x, a) += w(x, a) (R(x, a) + gamma V(x + effect) - Q(x, a))
+    x has not, and k(s, x) is high enough:      Q(x, a)  = k (r + gamma V(x + effect)) + (1 - k) Q0
 
 R is a pair's mean reward and Q0 the initial value. The weight w fades with the pair's visits, and geometrically with
 those that contradict its checksum, so that Q-learning takes over. The kernel k(s, x) is a product of one trust per
@@ -22,41 +22,27 @@ from gymnasium import Space
 from ..errors import flag, number, whole
 from ..exploration import Policy, acting_on, largest
 from ..intrinsics import assume
-from ..jit import inline, outline
+from ..jit import inline, outline, signed, unsigned
 from ..packing import Packed
 from ..schedules import Schedule
 from ..settings import Setting
-from ..state_index import SIZE, find_digits, insert, read_digits, rows_for_digits
+from ..state_index import SIZE, code_of, find_digits, insert, read_digits, rows_for_digits
 from ..streams import scramble
 from .compiled import Rules
-from .idle_factors import (
-    AS_ONGOING,
-    AS_TERMINAL,
-    ENDED,
-    SIZE_BITS,
-    Evidence,
-    idle_factors,
-    note_revisit,
-    outcome_of,
-    redrawn_factors,
-)
+from .idle_factors import ENDED, SIZE_BITS, Evidence, Merging, idle_factors, note_outcome, outcome_of, redrawn_factors
 from .tabular import Table, TabularAgent, count_visit, finish_update
+from .trust import KINDS, LEVELS, Trust, estimate, focus, kernel, score, trust_columns
 
-_KINDS = 1024  # of effect, by hash, each with its own trusts
-_LEVELS = 32  # of a factor that get a trust each; further ones share
-_PRIOR = 2.0  # the weight, in comparisons, of a factor's trust behind a level's, and of 1/2 behind a factor's
 _SCORED_VISITS = 2  # later visits to a pair would only repeat its comparisons
 _DOUBT = 0.9  # what a prediction's trust keeps when it is contradicted or not renewed
 _NOISE_POWER = 8  # all broadcasts are scaled by the share of revisits that repeat their effect, to this power
 _CURIOSITY = 1e-12  # added to an untried pair's value, so that exploration is systematic until a reward is found
 _MERGING_VISITS = 30  # per pair tried; after this many, no factor is merged any more
-_MAX_OWN_VISITS = 2**20
-_HELD, _COMPARED = range(2)
 _REPEATS, _REVISITS, _NEXT_REVIEW = range(3)
 
 
 class Beliefs(NamedTuple):
-    """By row, and all but the last three by action."""
+    """By row, and all but the last four by action."""
 
     effect: np.ndarray  # the checksum of the pair's usual or predicted effect
     votes: np.ndarray  # the majority for it among the pair's visits
@@ -64,28 +50,8 @@ class Beliefs(NamedTuple):
     reward: np.ndarray
     best: np.ndarray  # V
     arrival: np.ndarray  # the reward for arriving at a terminal state; NaN for other states
+    code: np.ndarray  # of the state, as `code_of` gives it
     in_use: np.ndarray  # False where idle factors merge this state into another
-
-
-class Trust(NamedTuple):
-    counts: np.ndarray  # [kind of effect, column, (held, compared)]: per factor, its levels and then their total
-    by_action: np.ndarray  # [action, factor, (held, compared)], for display
-    columns: np.ndarray  # each factor's first
-    now: np.ndarray  # scratch: the trust for each column, for the effect being broadcast
-    threshold: float
-    hope: float
-
-
-class Merging(NamedTuple):
-    idle: np.ndarray
-    redrawn: np.ndarray
-    tries: np.ndarray
-    changes: np.ndarray
-    outcomes: np.ndarray  # these four are kept for each state itself, merged or not
-    endings: np.ndarray
-    own_visits: np.ndarray
-    own_reward: np.ndarray
-    revisits: np.ndarray
 
 
 class State(NamedTuple):
@@ -99,12 +65,14 @@ class State(NamedTuple):
     shift: np.ndarray  # scratch: (factor, change) for each factor that changed
     reach: int
     patience: float
+    min_trust: float
+    hope: float
 
 
 @inline
 def _find_merged(agent: State) -> int:
     """The row that stands for the state in `index.digits`: its own, with idle factors set to 0."""
-    index = agent.table.index
+    index = agent.table.directory
     for factor in range(len(index.digits)):
         index.digits[factor] *= not agent.merging.idle[factor]
     return find_digits(index)
@@ -112,7 +80,7 @@ def _find_merged(agent: State) -> int:
 
 @inline
 def q_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
-    read_digits(agent.table.index, obs)
+    read_digits(agent.table.directory, obs)
     row = _find_merged(agent)
     known = row >= 0 and agent.beliefs.in_use[row, 0]
     for action in range(len(out)):
@@ -123,13 +91,14 @@ def q_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
 def _rows(agent: State, obs: np.ndarray) -> tuple[int, int]:
     """A state's own row and the one that stands for it. Either is added if it is new."""
     table = agent.table
-    read_digits(table.index, obs)
-    own = find_digits(table.index)
-    own = own if own >= 0 else insert(table.index, own)
+    read_digits(table.directory, obs)
+    own = find_digits(table.directory)
+    own = own if own >= 0 else insert(table.directory, own)
     row = _find_merged(agent)
-    row = row if row >= 0 else insert(table.index, row)
+    row = row if row >= 0 else insert(table.directory, row)
     if not agent.beliefs.in_use[row, 0]:
         agent.beliefs.in_use[row, 0], agent.beliefs.best[row, 0] = True, table.initial_value + _CURIOSITY
+        agent.beliefs.code[row, 0] = code_of(table.directory, table.directory.digits)
         for action in range(table.q.shape[1]):
             table.q[row, action] = table.initial_value + _CURIOSITY
     return own, row
@@ -143,13 +112,13 @@ def locate(agent: State, obs: np.ndarray) -> int:
 @inline
 def _checksum(first: int, second: int) -> int:
     """A hash from 1 to 2**31 - 1."""
-    return np.int64(scramble(np.uint64(first << 31) + np.uint64(second)) >> np.uint64(33)) | 1
+    return signed(scramble(unsigned(first << 31) + unsigned(second)) >> unsigned(33)) | 1
 
 
 @inline
 def _read_effect(agent: State, own: int, next_own: int, action: int, terminated: bool) -> tuple[int, int]:
     """Fill in `shift`, and return its length and the effect's checksum."""
-    index, merging = agent.table.index, agent.merging
+    index, merging = agent.table.directory, agent.merging
     moved, effect = 0, _checksum(action, terminated)
     merging.tries[action] += 1
     for factor in range(len(index.digits)):
@@ -165,16 +134,6 @@ def _read_effect(agent: State, own: int, next_own: int, action: int, terminated:
                 if merging.idle[factor]:
                     agent.counters[_NEXT_REVIEW] = 0  # it was idle only for never having changed
     return moved, effect
-
-
-@inline
-def _note_outcome(merging: Merging, own: int, action: int, outcome: int, reward: float) -> None:
-    earlier = merging.outcomes[own, action]
-    if earlier:
-        note_revisit(merging.revisits, earlier, outcome)
-    merging.outcomes[own, action] = outcome
-    merging.own_visits[own, action] = min(merging.own_visits[own, action] + 1, _MAX_OWN_VISITS)
-    merging.own_reward[own, action] += (reward - merging.own_reward[own, action]) / merging.own_visits[own, action]
 
 
 @inline
@@ -210,98 +169,61 @@ def _set_value(agent: State, row: int, action: int, value: float) -> None:
 
 
 @inline
-def _column(agent: State, row: int, factor: int) -> int:
-    return agent.trust.columns[factor] + (agent.table.index.states[row, factor] & (_LEVELS - 1))
-
-
-@inline
-def _read_trust(agent: State, kind: int, source: int) -> None:
-    trust, counts = agent.trust, agent.trust.counts
-    for factor in range(len(trust.columns) - 1):
-        total = trust.columns[factor + 1] - 1
-        prior = _PRIOR * (counts[kind, total, _HELD] + _PRIOR / 2) / (counts[kind, total, _COMPARED] + _PRIOR)
-        for column in range(trust.columns[factor], total):
-            trust.now[column] = (counts[kind, column, _HELD] + prior) / (counts[kind, column, _COMPARED] + _PRIOR)
-        if agent.table.index.factors[factor, SIZE] <= _LEVELS or agent.merging.idle[factor]:
-            trust.now[_column(agent, source, factor)] = 1.0
-
-
-@inline
-def kernel(agent: State, row: int, factors: int) -> float:
-    """k(s, x): the chance that the effect last read holds at this row."""
-    chance = 1.0
-    for factor in range(factors):
-        chance *= agent.trust.now[np.uint64(_column(agent, row, factor))]
-    return chance
-
-
-@inline
 def _next_in_turn(agent: State, row: int) -> int:
     """Newest first: states found late tend to lie near the goal, so values then flow the right way."""
     while True:
-        row = row - 1 if row > 0 else agent.table.index.count[0] - 1
+        row = (row if row else unsigned(agent.table.directory.used[0])) - unsigned(1)
         if agent.beliefs.in_use[row, 0]:
             return row
 
 
 @outline
-def _score(agent: State, source: int, action: int, effect: int, reward: float, kind: int) -> None:
-    """Learn the trusts from the recipients that have tried the action.
-
-    Each differing factor is taken to spoil the effect independently, so a failure is shared out by the chance that
-    each was to blame (one online EM step of a noisy-AND model).
-    """
-    trust, beliefs, factors = agent.trust, agent.beliefs, len(agent.merging.idle)
-    _read_trust(agent, kind, source)
-    row = agent.turn[action]
-    for _ in range(min(agent.reach, agent.table.index.count[0])):
+def _learn_trust(agent: State, source: int, action: int, effect: int, reward: float, kind: int) -> None:
+    """Score the kernel on those of the coming recipients that have tried the action."""
+    beliefs, index, row = agent.beliefs, agent.table.directory, unsigned(agent.turn[action])
+    focus(agent.trust, kind, index.states[source], agent.merging.idle)
+    for _ in range(min(agent.reach, index.used[0])):
         row = _next_in_turn(agent, row)
-        if row == source or not agent.table.visits[row, action]:
-            continue
-        theirs, chance = beliefs.reward[row, action], kernel(agent, row, factors)
-        held = beliefs.effect[row, action] == effect and abs(theirs - reward) <= 0.5 * max(abs(theirs), abs(reward))
-        for factor in range(factors):
-            column = _column(agent, row, factor)
-            if trust.now[column] < 1.0:
-                innocent = 1.0 if held else (trust.now[column] - chance) / (1.0 - chance)
-                for at in (column, trust.columns[factor + 1] - 1):
-                    trust.counts[kind, at, _HELD] += innocent
-                    trust.counts[kind, at, _COMPARED] += 1.0
-                trust.by_action[action, factor, _HELD] += innocent
-                trust.by_action[action, factor, _COMPARED] += 1.0
+        if row != unsigned(source) and agent.table.visits[row, action]:
+            theirs = beliefs.reward[row, action]
+            alike = abs(theirs - reward) <= 0.5 * max(abs(theirs), abs(reward))
+            score(agent.trust, kind, action, index.states[row], alike and beliefs.effect[row, action] == effect)
 
 
 @inline
 def _shifted(agent: State, row: int, moved: int, factors: int) -> int:
     """The row of x + effect, or a negative number."""
-    index = agent.table.index
-    for factor in range(factors):
+    index, code = agent.table.directory, agent.beliefs.code[row, 0]
+    for factor in range(0 if index.direct else factors):
         index.digits[factor] = index.states[row, factor]
-    for entry in range(moved):
-        factor = np.uint64(agent.shift[entry, 0])
-        digit, size = index.digits[factor] + agent.shift[entry, 1], index.factors[factor, SIZE]
-        index.digits[factor] = digit - size if digit >= size else digit
-    return find_digits(index)
+    for entry in range(unsigned(moved)):
+        factor, change = unsigned(agent.shift[entry, 0]), agent.shift[entry, 1]
+        size = index.factors[factor, SIZE]
+        change -= size if index.states[row, factor] + change >= size else 0
+        code += change * index.strides[factor]
+        if not index.direct:
+            index.digits[factor] += change
+    return index.slots[unsigned(code)] - 1 if index.direct else find_digits(index)
 
 
 @inline
-def _broadcast(agent: State, source: int, action: int, effect: int, reward: float, moved: int, ended: bool) -> None:
-    table, beliefs, factors = agent.table, agent.beliefs, len(agent.table.index.digits)
+def _broadcast(agent: State, source: int, taken: int, effect: int, reward: float, moved: int, ended: bool) -> None:
+    table, beliefs, factors = agent.table, agent.beliefs, len(agent.table.directory.digits)
     untried_value = table.initial_value + _CURIOSITY
     reliability = ((agent.counters[_REPEATS] + 1) / (agent.counters[_REVISITS] + 1)) ** _NOISE_POWER
     # A pair visited often has had its say, and speaks to fewer.
-    reach = min(agent.reach, table.index.count[0]) * agent.patience / (agent.patience + table.visits[source, action])
-    row = agent.turn[action]
-    for _ in range(int(math.ceil(reach))):
+    reach = min(agent.reach, table.directory.used[0]) * agent.patience / (agent.patience + table.visits[source, taken])
+    row, action = unsigned(agent.turn[taken]), unsigned(taken)  # unsigned indices skip a check
+    for _ in range(math.ceil(reach)):
         row = _next_in_turn(agent, row)
         tried, weight = table.visits[row, action] > 0, beliefs.weight[row, action]
         matches = beliefs.effect[row, action] == effect
         if tried:
-            if not matches or ended or row == source or weight == 0.0:
+            if not matches or ended or row == unsigned(source) or weight == 0.0:
                 continue
         else:
-            chance = kernel(agent, row, factors)
-            if not matches and chance <= max(weight, agent.trust.threshold):
+            chance = kernel(agent.trust, table.directory.states[row], factors)
+            if not matches and chance <= max(weight, agent.min_trust):
                 beliefs.weight[row, action] = weight * (1.0 - (1.0 - _DOUBT) * chance)
                 continue
             weight = max(chance, _DOUBT * weight) if matches else chance
@@ -320,7 +242,7 @@ def _broadcast(agent: State, source: int, action: int, effect: int, reward: floa
             value = table.q[row, action] + weight * reliability * (target - table.q[row, action])
         else:
             # Bad news is discounted more, since a pair that is never tried is never corrected.
-            doubt = 1.0 - weight if target >= untried_value else (1.0 - weight) ** agent.trust.hope
+            doubt = 1.0 - weight if target >= untried_value else (1.0 - weight) ** agent.hope
             value = target + doubt * (untried_value - target)
         _set_value(agent, row, action, value)
     agent.turn[action] = row
@@ -329,7 +251,7 @@ def _broadcast(agent: State, source: int, action: int, effect: int, reward: floa
 @inline
 def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: np.ndarray, terminated: bool) -> bool:
     table, beliefs, steps = agent.table, agent.beliefs, agent.policy.steps[0]
-    assume(len(table.index.digits) == len(obs))
+    assume(len(table.directory.digits) == len(obs))
     own, row = _rows(agent, obs)
     next_own, next_row = _rows(agent, next_obs)
     beliefs.arrival[next_row, 0] = reward if terminated else np.nan
@@ -344,14 +266,12 @@ def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: 
 
     moved, effect = _read_effect(agent, own, next_own, action, terminated)
     outcome = outcome_of(effect, reward, terminated)
-    _note_outcome(agent.merging, own, action, outcome, reward)
-    agent.merging.endings[own, 0] |= AS_ONGOING
-    agent.merging.endings[next_own, 0] |= AS_TERMINAL if terminated else AS_ONGOING
+    note_outcome(agent.merging, own, next_own, action, outcome, reward)
     _vote(agent, row, action, effect, reward)
-    kind = (_checksum(0, outcome) >> 1) % _KINDS
+    kind = (_checksum(0, outcome) >> 1) % KINDS
     if table.visits[row, action] <= _SCORED_VISITS:
-        _score(agent, row, action, effect, reward, kind)
-    _read_trust(agent, kind, row)
+        _learn_trust(agent, row, action, effect, reward, kind)
+    focus(agent.trust, kind, table.directory.states[row], agent.merging.idle)
     _broadcast(agent, row, action, effect, reward, moved, terminated)
     return finish_update(table, reward, error) and steps + 1 < agent.counters[_NEXT_REVIEW]
 
@@ -362,7 +282,7 @@ class AdaptiveSBQ(TabularAgent):
     reach: the states offered each transition's effect. Time per step grows with it; 0 leaves Q-learning.
     patience: the visits after which a pair takes half as much from a broadcast.
     min_trust: below this, an effect is not assumed for a pair that has not been tried. 1 never assumes one.
-    hope: a prediction below the initial value counts 1 - (1 - trust) ** hope. 0 ignores bad news, 1 takes it at face value.
+    hope: a prediction below the initial value counts 1 - (1 - trust) ** hope. So 0 ignores bad news.
     merge_idle: treat states as one while they differ only in factors that seem to affect nothing.
     """
 
@@ -399,19 +319,15 @@ class AdaptiveSBQ(TabularAgent):
             self.add_table(name)
         self.add_table("outcomes", dtype=np.int64)
         self.add_table("endings", dtype=np.int8, columns=1)
+        self.add_table("code", dtype=np.int64, columns=1)
         self.add_table("best", columns=1)
         self.add_table("arrival", math.nan, columns=1)
         self.add_table("in_use", dtype=bool, columns=1)
         actions, factors = self.actions.count, self.axes.size
-        self._columns = np.cumsum([0, *(min(size, _LEVELS) + 1 for size in self.factors.sizes)])
-        self.add_buffer("trust_counts", np.zeros((_KINDS, self._columns[-1], 2)))
+        self.add_buffer("trust_counts", np.zeros((KINDS, trust_columns(self.factors.sizes)[-1], 2)))
         self.add_buffer("trust_by_action", np.zeros((actions, factors, 2)))
-        for name, shape in {
-            "tries": actions,
-            "changes": (actions, factors),
-            "revisits": (2, 2),
-            "turn": actions,
-        }.items():
+        counted: dict[str, Any] = {"tries": actions, "changes": (actions, factors), "revisits": (2, 2), "turn": actions}
+        for name, shape in counted.items():
             self.add_buffer(name, np.zeros(shape, dtype=np.int64))
         self.add_buffer("counters", np.array([0, 0, max(50, 10 * actions) if self.merge_idle else 2**62]))
         self.add_buffer("idle", np.zeros(factors, dtype=bool))
@@ -421,19 +337,19 @@ class AdaptiveSBQ(TabularAgent):
     def trust(self) -> torch.Tensor:
         """[actions, factors]: the chance that an action has the same effect in a state that differs in that factor."""
         held, compared = self.trust_by_action.unbind(dim=-1)
-        return torch.where(self.idle, 1.0, (held + _PRIOR / 2) / (compared + _PRIOR)).to(self.output)
+        return torch.where(self.idle, 1.0, estimate(held, compared, 0.5)).to(self.output)
 
     def _views(self, kind: Any) -> Any:
         return kind(*(self.get_buffer(name).numpy() for name in kind._fields))
 
     def compiled_state(self) -> State:
-        counts, by_action, counters, turn = (
-            self.get_buffer(name).numpy() for name in ("trust_counts", "trust_by_action", "counters", "turn")
-        )
-        trust = Trust(counts, by_action, self._columns, np.ones(self._columns[-1]), self.min_trust, self.hope)
+        names = ("trust_counts", "trust_by_action", "counters", "turn")
+        counts, by_action, counters, turn = (self.get_buffer(name).numpy() for name in names)
+        columns = trust_columns(self.factors.sizes)
+        trust = Trust(counts, by_action, columns, np.array(self.factors.sizes) <= LEVELS, np.ones(columns[-1]))
         shift = np.zeros((self.axes.size, 2), dtype=np.int64)
         parts = (self.policy, self.table(), self._views(Beliefs), trust, self._views(Merging))
-        return State(*parts, counters, turn, shift, self.reach, self.patience)
+        return State(*parts, counters, turn, shift, self.reach, self.patience, self.min_trust, self.hope)
 
     def attend(self) -> None:
         super().attend()
@@ -458,7 +374,7 @@ class AdaptiveSBQ(TabularAgent):
                 Evidence(codes, merging.outcomes[:count], merging.endings[:count, 0], merging.revisits), idle
             )
         if (idle != merging.idle).any():
-            self._regroup(idle, keep_values=well_visited or not (merging.idle & ~idle).any())
+            self._regroup(idle, keep_values=bool(well_visited) or not (merging.idle & ~idle).any())
 
     def _regroup(self, idle: np.ndarray, keep_values: bool) -> None:
         """Merge by these factors from now on. Each group's beliefs are rebuilt from its members' own visits."""
@@ -483,7 +399,7 @@ class AdaptiveSBQ(TabularAgent):
             tables.visits[pairs] = 1
         tables.votes[pairs], tables.weight[pairs] = tables.visits[pairs], fade(tables.visits[pairs], self.patience)
         tables.in_use[new[known]], tables.best[new, 0] = True, tables.q[new].max(axis=1)
-        self.idle.numpy()[:] = idle
+        tables.code[new, 0], self.idle.numpy()[:] = (states * ~idle) @ self.index.strides, idle
 
     def diagnostics(self) -> dict[str, float]:
         means = self.trust.mean(dim=0)[:32].tolist()

@@ -56,6 +56,8 @@ class DQN(Agent):
     Discrete factors are one-hot encoded. `model` is the Stable-Baselines3 object.
     """
 
+    model: Any
+    networks: Any
     learning_rate = Setting(number, 0, above=True, fixed=True)
     buffer_size = Setting(whole, 1, 10**8, fixed=True)
     learning_starts = Setting(whole)
@@ -96,7 +98,7 @@ class DQN(Agent):
         shapes.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (self.axes.size,))
         shapes.action_space = gymnasium.spaces.Discrete(self.actions.count)
         with self.seeded_torch():
-            self.model: Any = stable_baselines3.DQN(
+            model: Any = stable_baselines3.DQN(
                 "MlpPolicy",
                 shapes,
                 learning_rate=self.learning_rate,
@@ -112,10 +114,9 @@ class DQN(Agent):
                     "optimizer_kwargs": {"fused": True},
                 },
             )
-        self.model.env = None
-        self.model.set_logger(Logger(None, []))
-        self.model.replay_buffer.rng = self.rng
-        self.networks, self.optimizer = self.model.policy, self.model.policy.optimizer
+        model.env, model.replay_buffer.rng = None, self.rng
+        model.set_logger(Logger(None, []))
+        self.model, self.networks, self.optimizer = model, model.policy, model.policy.optimizer
 
     def act(self, obs: Any, explore: bool = True) -> Any:
         if explore and self.steps < self.learning_starts and not callable(self.exploration):

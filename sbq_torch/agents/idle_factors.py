@@ -13,7 +13,7 @@ import numpy as np
 from ..jit import inline
 
 SIZE_BITS, ENDED = 16, 1  # an outcome's bits: its effect's checksum, the rough size of its reward, termination
-AS_TERMINAL, AS_ONGOING = 1, 2
+_AS_TERMINAL, _AS_ONGOING = 1, 2
 _EFFECTS, _REWARDS = range(2)
 _COMPARED, _CONFLICTS = range(2)
 _SIGNIFICANT = 3.0  # standard deviations
@@ -21,12 +21,27 @@ _MAX_NOISE = 0.3  # beyond this share of conflicting revisits, a factor's effect
 _NOISY_REWARDS = 0.5  # the least share of conflicts expected, once any pair's reward has been seen to vary
 _MAX_CANDIDATES = 12
 _ENOUGH_STEPS = 50
+_MAX_VISITS = 2**20
+
+
+class Merging(NamedTuple):
+    """The agent's buffers on this matter. The last four are tables, kept for each state itself, merged or not."""
+
+    idle: np.ndarray
+    redrawn: np.ndarray
+    tries: np.ndarray  # per action
+    changes: np.ndarray  # [action, factor]
+    revisits: np.ndarray
+    outcomes: np.ndarray
+    endings: np.ndarray
+    own_visits: np.ndarray
+    own_reward: np.ndarray
 
 
 class Evidence(NamedTuple):
     codes: np.ndarray  # [states, factors]: summed over any factors, they identify a state by those factors
     outcomes: np.ndarray  # [states, actions]: the latest, or 0 if untried
-    endings: np.ndarray  # per state, the bits AS_TERMINAL and AS_ONGOING for how it has been met
+    endings: np.ndarray  # per state, the bits _AS_TERMINAL and _AS_ONGOING for how it has been met
     revisits: np.ndarray  # [(effects, rewards), (compared, conflicts)], between visits to one and the same pair
 
 
@@ -48,16 +63,22 @@ def compare(first: Any, second: Any) -> tuple[Any, Any, Any]:
 
 
 @inline
-def note_revisit(revisits: np.ndarray, earlier: int, outcome: int) -> None:
-    effects_conflict, rewarded, rewards_conflict = compare(earlier, outcome)
-    revisits[_EFFECTS, _COMPARED] += 1
-    revisits[_EFFECTS, _CONFLICTS] += effects_conflict
-    revisits[_REWARDS, _COMPARED] += rewarded
-    revisits[_REWARDS, _CONFLICTS] += rewards_conflict
+def note_outcome(merging: Merging, row: int, next_row: int, action: int, outcome: int, reward: float) -> None:
+    if merging.outcomes[row, action]:
+        effects_conflict, rewarded, rewards_conflict = compare(merging.outcomes[row, action], outcome)
+        merging.revisits[_EFFECTS, _COMPARED] += 1
+        merging.revisits[_EFFECTS, _CONFLICTS] += effects_conflict
+        merging.revisits[_REWARDS, _COMPARED] += rewarded
+        merging.revisits[_REWARDS, _CONFLICTS] += rewards_conflict
+    merging.outcomes[row, action] = outcome
+    merging.own_visits[row, action] = visits = min(merging.own_visits[row, action] + 1, _MAX_VISITS)
+    merging.own_reward[row, action] += (reward - merging.own_reward[row, action]) / visits
+    merging.endings[row, 0] |= _AS_ONGOING
+    merging.endings[next_row, 0] |= _AS_TERMINAL if outcome & ENDED else _AS_ONGOING
 
 
 def redrawn_factors(tries: np.ndarray, changes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The factors that change, under every action, just as often as a uniform draw would. `changes` is [action, factor]."""
+    """The factors that change, under every action, just as often as a uniform draw would."""
     chance, tries = 1 - 1 / sizes, tries[:, None]
     each = np.abs(changes - chance * tries) <= 4.5 * np.sqrt(chance * (1 - chance) * tries)
     overall = np.abs(changes.sum(axis=0) - chance * tries.sum()) <= 4.5 * np.sqrt(chance * (1 - chance) * tries.sum())
@@ -86,7 +107,7 @@ def _excess_conflict(evidence: Evidence, idle: np.ndarray, noise: np.ndarray) ->
     if not idle.any():
         return 0.0
     codes = evidence.codes[:, ~idle].sum(axis=1)
-    mixed = np.intersect1d(codes[evidence.endings & AS_TERMINAL > 0], codes[evidence.endings & AS_ONGOING > 0])
+    mixed = np.intersect1d(codes[evidence.endings & _AS_TERMINAL > 0], codes[evidence.endings & _AS_ONGOING > 0])
     rows, actions = np.nonzero(evidence.outcomes)
     pairs = codes[rows] * evidence.outcomes.shape[1] + actions
     order = np.argsort(pairs, kind="stable")

@@ -19,7 +19,7 @@ class State(NamedTuple):
 
 @inline
 def q_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
-    row = find(agent.table.index, obs)
+    row = find(agent.table.directory, obs)
     for action in range(len(out)):
         out[action] = agent.table.q[row, action] if row >= 0 else agent.table.initial_value
 
@@ -27,11 +27,11 @@ def q_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
 @inline
 def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: np.ndarray, terminated: bool) -> bool:
     table = agent.table
-    row = find_or_insert(table.index, obs)
+    row = find_or_insert(table.directory, obs)
     alpha = count_visit(table, agent.policy.steps[0], row, action)
     future = 0.0
     if not terminated:
-        next_row = find_or_insert(table.index, next_obs)
+        next_row = find_or_insert(table.directory, next_obs)
         prefetch(table.visits[next_row])
         future = largest(table.q[next_row], len(agent.policy.values))
     error = reward + table.gamma * future - table.q[row, action]

@@ -13,7 +13,7 @@ from ..measures import rule
 from ..measures.atoms import Kernel, user_exponents
 from ..measures.choices import auto_bandwidth, checked_bandwidth, choose_store
 from ..measures.smoothing import gaussian, kernel_sums
-from ..measures.store import MU, NEGLIGIBLE, NU, Measures
+from ..measures.store import HIGHEST, MU, NEGLIGIBLE, NU, Measures
 from ..measures.supremum import new_search
 from ..schedules import Schedule, as_schedule, linear, polynomial
 from ..settings import Setting, unchecked
@@ -34,7 +34,7 @@ def _optional(check: Callable[..., Any], *limits: float) -> Setting[Any]:
     return Setting(lambda name, value: None if value is None else check(name, value, *limits), fixed=True)
 
 
-def _step_sizes(name: str, value: Any) -> tuple[Any, Any] | None:
+def _step_sizes(name: str, value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, str):
         return None if one_of(name, value, ("tied", "paper")) == "tied" else _PAPER_STEPS
     if not isinstance(value, list | tuple) or isinstance(value, Schedule) or len(value) != 2:
@@ -169,19 +169,27 @@ class QMeasure(CompiledAgent):
         if not 0 <= int(self.used) <= min(len(self.get_buffer(name)) for name in self._store.buffers):
             raise InputError("the agent's buffers have different lengths; load a whole state_dict")
         store, sums = self._store.compiled(self)
-        views = [self.get_buffer(name).numpy() for name in ("running", "window", "expected", "early", "health")]
+        saved: dict[str, Any] = {
+            name: self.get_buffer(name).numpy() for name in ("running", "window", "expected", "early", "health")
+        }
         return rule.State(
-            self.policy,
-            store,
-            sums,
-            new_search(self._box, sums if self._store.spread and self.actions.continuous else None),
-            self._steps(),
-            *views,
-            *(self._mixing, self._action_sigma, self._action_box),
-            *(self.gamma, self.sharpen, math.nan if self.initial_value is None else self.initial_value),
-            *map(
-                np.zeros, (rule.QUERY + self.axes.size, self.actions.count, self.place_size, 7, self.actions.axes.size)
-            ),
+            **saved,
+            policy=self.policy,
+            store=store,
+            sums=sums,
+            search=new_search(self._box, sums if self._store.spread and self.actions.continuous else None),
+            steps=self._steps(),
+            mixing=self._mixing,
+            action_bandwidth=self._action_sigma,
+            action_box=self._action_box,
+            gamma=self.gamma,
+            sharpen=self.sharpen,
+            initial_value=math.nan if self.initial_value is None else self.initial_value,
+            memo=np.zeros(rule.QUERY + self.axes.size),
+            values=np.zeros(self.actions.count),
+            place=np.zeros(self.place_size),
+            atom=np.zeros(HIGHEST + 1),
+            chosen=np.zeros(self.actions.axes.size),
         )
 
     def _steps(self) -> rule.Steps:
@@ -189,8 +197,8 @@ class QMeasure(CompiledAgent):
         if self.step_sizes is None:
             return rule.Steps(rule.TIED, c, *_PAPER_STEPS, np.zeros((1, 2)))
         if not any(map(_is_function, self.step_sizes)):
-            return rule.Steps(rule.SCHEDULED, c, *self.step_sizes, np.zeros((1, 2)))
-        return rule.Steps(rule.LISTED, c, *_PAPER_STEPS, self._listed_steps(*self.step_sizes))
+            return rule.Steps(rule.SCHEDULED, c, self.step_sizes[0], self.step_sizes[1], np.zeros((1, 2)))
+        return rule.Steps(rule.LISTED, c, *_PAPER_STEPS, self._listed_steps(self.step_sizes[0], self.step_sizes[1]))
 
     def _listed_steps(self, alpha: Any, beta: Any) -> np.ndarray:
         """Compiled code cannot call a user's functions, so it gets their values a block at a time."""
@@ -321,7 +329,7 @@ class QMeasure(CompiledAgent):
     def diagnostics(self) -> dict[str, float]:
         return super().diagnostics() | {
             "train/td_error": health.mean_error(self.health.numpy(), self.steps),
-            "train/atoms": np.count_nonzero(self.weights.numpy()[: int(self.used), ..., MU]),
+            "train/atoms": int(np.count_nonzero(self.weights.numpy()[: int(self.used), ..., MU])),
         }
 
     @classmethod

@@ -22,7 +22,7 @@ from gymnasium import Space
 from ..errors import NoStructureWarning, flag, number
 from ..exploration import Policy, acting_on, largest
 from ..intrinsics import prefetch
-from ..jit import inline, outline
+from ..jit import inline, outline, unsigned
 from ..metrics import MetricLike, as_metric, build_geometry, lacks_structure
 from ..neighbours import Graph, build_graph, link, neighbours, search, total_weight
 from ..schedules import Schedule, as_schedule, value_at
@@ -31,7 +31,7 @@ from ..state_index import find, insert
 from .compiled import Rules
 from .tabular import Table, TabularAgent, count_visit, finish_update
 
-_ONE, _TWO, _THREE, _FOUR = np.arange(1, 5, dtype=np.uint64)
+_ONE, _TWO, _THREE, _FOUR = map(unsigned, range(1, 5))
 
 
 class Kernel(NamedTuple):
@@ -78,19 +78,19 @@ def gather(kernel: Kernel, graph: Graph, found: int, out: np.ndarray) -> None:
 @inline
 def q_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
     table, kernel, graph = agent.table, agent.kernel, agent.graph
-    row = find(table.index, obs)
+    row = find(table.directory, obs)
     if row >= 0:
         combine(table, kernel, row, out)
     else:
-        gather(kernel, graph, search(graph, table.index, table.index.digits), out)
+        gather(kernel, graph, search(graph, table.directory, table.directory.digits), out)
         for action in range(len(out)):
             out[action] = table.initial_value + kernel.beta0 * out[action]
 
 
 @outline
 def add_state(table: Table, kernel: Kernel, graph: Graph, missing: int) -> int:
-    found = search(graph, table.index, table.index.digits)
-    row = insert(table.index, missing)
+    found = search(graph, table.directory, table.directory.digits)
+    row = insert(table.directory, missing)
     gather(kernel, graph, found, kernel.q[row])
     kernel.share[row, 0] = 1.0 / max(total_weight(graph, kernel.weights), 1.0) if kernel.normalize else 1.0
     link(graph, row, found)
@@ -99,15 +99,13 @@ def add_state(table: Table, kernel: Kernel, graph: Graph, missing: int) -> int:
 
 @inline
 def locate(agent: State, obs: np.ndarray) -> int:
-    row = find(agent.table.index, obs)
+    row = find(agent.table.directory, obs)
     return row if row >= 0 else add_state(agent.table, agent.kernel, agent.graph, row)
 
 
 @inline
-def broadcast(
-    kernel: Kernel, graph: Graph, entry: np.uint64, stop: np.uint64, action: np.uint64, amount: float
-) -> None:
-    """QK(x, a) += amount k(s, x). Indices are unsigned, which skips the check for negative ones."""
+def broadcast(kernel: Kernel, graph: Graph, entry: int, stop: int, action: int, amount: float) -> None:
+    """QK(x, a) += amount k(s, x), for a range of the neighbour pool."""
     q, rows, ranks, weights = kernel.q, graph.rows, graph.ranks, kernel.weights
     while entry + _FOUR <= stop:  # four reads before any write, since a read must wait to see if a write hits it
         a, b, c, d = rows[entry], rows[entry + _ONE], rows[entry + _TWO], rows[entry + _THREE]
@@ -144,8 +142,8 @@ def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: 
     amount = value_at(kernel.alpha, steps, visits) * kernel.share[row, 0] * error
     if amount != 0.0:
         kernel.sent[row, action] += amount
-        start, stop = neighbours(graph, table.index, row)
-        broadcast(kernel, graph, np.uint64(start), np.uint64(stop), np.uint64(action), amount)
+        start, stop = neighbours(graph, table.directory, row)
+        broadcast(kernel, graph, unsigned(start), unsigned(stop), unsigned(action), amount)
     return finish_update(table, reward, error)
 
 

@@ -24,7 +24,7 @@ _MAX_VISITS = 2**31 - 1  # counts stop here; wider ones would crowd the cache
 
 
 class Table(NamedTuple):
-    index: Index
+    directory: Index
     q: np.ndarray
     visits: np.ndarray
     health: np.ndarray
@@ -43,7 +43,7 @@ def count_visit(table: Table, steps: int, row: int, action: int) -> float:
 @inline
 def finish_update(table: Table, reward: float, error: float) -> bool:
     """What a tabular `update` returns: whether the values are sound and the tables have room."""
-    return health.record(table.health, reward, error) and table.index.count[0] <= table.index.row_limit
+    return health.record(table.health, reward, error) and table.directory.used[0] <= table.directory.row_limit
 
 
 def _step_size(name: str, value: Any) -> Schedule | None:
@@ -134,7 +134,7 @@ class TabularAgent(CompiledAgent):
     @staticmethod
     @inline
     def locate(agent: Any, obs: np.ndarray) -> int:
-        return find_or_insert(agent.table.index, obs)
+        return find_or_insert(agent.table.directory, obs)
 
     @functools.cached_property
     def index(self) -> Index:
@@ -157,7 +157,7 @@ class TabularAgent(CompiledAgent):
 
     def reserve(self, states: int = 0) -> None:
         """Double the tables until they have room for this many more states."""
-        while self.index.count[0] + states > self.index.row_limit and len(self.states) < self.factors.states:
+        while self.index.used[0] + states > self.index.row_limit and len(self.states) < self.factors.states:
             old = vars(self.tables)
             rows = min(2 * len(self.states), self.factors.states)
             for name, fill in self._fills.items():

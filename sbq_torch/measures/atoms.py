@@ -15,7 +15,7 @@ import torch
 
 from ..errors import InputError
 from ..intrinsics import call_back
-from ..jit import inline, native, outline
+from ..jit import inline, native, outline, signed, unsigned
 from ..packing import Packed
 from .store import MU, MU_WEIGHT, NU, Sums, add, grow
 
@@ -51,7 +51,7 @@ def _squared_distance(atoms: Atoms, atom: int, obs: np.ndarray) -> float:
 @outline
 def read(atoms: Atoms, obs: np.ndarray, sums: Sums) -> None:
     """Kernels are taken relative to the nearest atom's. That leaves q as it is, and never gives 0 / 0."""
-    count, exponents = np.uint64(atoms.used[0]), atoms.exponents
+    count, exponents = unsigned(atoms.used[0]), atoms.exponents
     if atoms.kernel and count:
         for axis in range(len(obs)):
             atoms.query[axis] = obs[axis]
@@ -67,7 +67,7 @@ def read(atoms: Atoms, obs: np.ndarray, sums: Sums) -> None:
     listed = 0 if atoms.boxed else len(sums.weights)
     for entry in range(listed):
         sums.weights[entry, MU] = sums.weights[entry, NU] = 0.0
-    for atom in range(count if least < HUGE else np.uint64(0)):
+    for atom in range(count if least < HUGE else unsigned(0)):
         if exponents[atom] - least > atoms.horizon:
             continue
         entry, kernel = int(atoms.places[atom, 0]), math.exp(least - exponents[atom])
@@ -78,20 +78,20 @@ def read(atoms: Atoms, obs: np.ndarray, sums: Sums) -> None:
                 sums.places[entry, axis] = atoms.places[atom, axis]
         sums.weights[entry, MU] += kernel * atoms.weights[atom, MU]
         sums.weights[entry, NU] += kernel * atoms.weights[atom, NU]
-    sums.count[0] = listed
+    sums.used[0] = listed
 
 
 @inline
 def _nearest(atoms: Atoms, count: int, obs: np.ndarray, place: np.ndarray) -> tuple[int, float]:
     """Among the first `count` atoms, and those of the same action unless it is continuous."""
     best, least = -1, np.inf
-    for atom in range(np.uint64(count)):
+    for atom in range(unsigned(count)):
         if atoms.boxed or atoms.places[atom, 0] == place[0]:
             squared = _squared_distance(atoms, atom, obs)
             for axis in range(len(place) if atoms.boxed else 0):
                 squared += (atoms.places[atom, axis] - place[axis]) ** 2
             if squared < least:
-                best, least = np.int64(atom), squared
+                best, least = signed(atom), squared
     return best, math.sqrt(least)
 
 

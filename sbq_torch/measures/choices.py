@@ -47,8 +47,9 @@ def choose_store(agent: Any, box: np.ndarray | None, horizon: float) -> AtomStor
         if agent.store == "lattice":
             if lattice.dimensions > MAX_SMOOTHED or lattice.weights_needed(extent) > MAX_WEIGHTS:
                 raise InputError(
-                    f"a lattice takes up to {MAX_SMOOTHED} dimensions and {MAX_WEIGHTS:,} weights, and this one needs "
-                    f"{lattice.dimensions} and {lattice.weights_needed(extent):.2g}; widen bandwidth or use store='exact'"
+                    f"a lattice takes up to {MAX_SMOOTHED} dimensions and {MAX_WEIGHTS:,} weights, not "
+                    f"{lattice.dimensions} and {lattice.weights_needed(extent):.2g}; "
+                    "widen bandwidth or use store='exact'"
                 )
             return lattice
         suits = lattice.dimensions <= _AUTO_SMOOTHED and not (smoothed & axes.discrete).any()

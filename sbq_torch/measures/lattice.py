@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ..errors import InputError
-from ..jit import outline
+from ..jit import outline, signed, unsigned
 from ..state_index import Index, find_digits, hashed_index, insert
 from .store import MU, NU, Sums, add, grow
 
@@ -28,7 +28,7 @@ def resolution(dimensions: int) -> tuple[int, float]:
 
 
 class Lattice(NamedTuple):
-    index: Index  # of blocks
+    directory: Index  # of blocks
     weights: np.ndarray  # [block, node, column, (MU, NU)]; a column is an action, or a node in a Box of actions
     scale: np.ndarray  # per axis, 1 / the distance between nodes, or 0 if it is not smoothed
     width: int
@@ -44,7 +44,7 @@ class Lattice(NamedTuple):
 @outline
 def _cover(lattice: Lattice, obs: np.ndarray, create: bool) -> None:
     """List the nodes round a state, one axis at a time, and find their blocks."""
-    width, shares, nodes, index = lattice.width, lattice.shares, lattice.nodes, lattice.index
+    width, shares, nodes, index = lattice.width, lattice.shares, lattice.nodes, lattice.directory
     shares[0], nodes[0, 0], nodes[0, 1] = 1.0, 0, 0
     listed, bit, needed = 1, 1, 0
     for axis in range(len(obs)):
@@ -60,8 +60,8 @@ def _cover(lattice: Lattice, obs: np.ndarray, create: bool) -> None:
                 math.exp(-((lattice.spacing * (first + node - position)) ** 2)) * lattice.spacing / math.sqrt(math.pi)
             )
             block, place = (bit, offset + node - width) if offset + node >= width else (0, offset + node)
-            for old in range(np.uint64(listed)):
-                new = np.uint64(node * listed) + old
+            for old in range(unsigned(listed)):
+                new = unsigned(node * listed) + old
                 shares[new] = shares[old] * share
                 nodes[new, 0], nodes[new, 1] = nodes[old, 0] + block, nodes[old, 1] * width + place
         listed, bit = listed * width, bit * 2
@@ -80,13 +80,13 @@ def _cover(lattice: Lattice, obs: np.ndarray, create: bool) -> None:
 def read(lattice: Lattice, obs: np.ndarray, sums: Sums) -> None:
     _cover(lattice, obs, False)
     totals = sums.weights.reshape(-1)
-    weights, length = lattice.weights.reshape(-1), np.uint64(len(totals))
+    weights, length = lattice.weights.reshape(-1), unsigned(len(totals))
     for entry in range(length):
         totals[entry] = 0.0
     for node in range(len(lattice.shares)):
         block, share = lattice.blocks[lattice.nodes[node, 0]], lattice.shares[node]
         if block >= 0:
-            start = np.uint64(block * len(lattice.shares) + np.int64(lattice.nodes[node, 1])) * length
+            start = unsigned(block * len(lattice.shares) + signed(lattice.nodes[node, 1])) * length
             for entry in range(length):
                 totals[entry] += share * weights[start + entry]
 
@@ -104,7 +104,7 @@ def deposit(lattice: Lattice, obs: np.ndarray, place: np.ndarray, atom: np.ndarr
         for node in range(len(lattice.shares) if share else 0):
             pair = lattice.weights[lattice.blocks[lattice.nodes[node, 0]], lattice.nodes[node, 1], column]
             add(pair, share * lattice.shares[node], atom)
-    return lattice.index.count[0] <= lattice.index.row_limit
+    return lattice.directory.used[0] <= lattice.directory.row_limit
 
 
 class LatticeStore:
@@ -121,7 +121,8 @@ class LatticeStore:
         self.width, self.spacing = resolution(self.dimensions)
         self.nodes = self.width ** int(smoothed.sum())
         self._spare = 2 ** int(smoothed.sum())
-        self._low, extent = np.zeros((2, 0)) if box is None else (box[0], box[1] - box[0])
+        self._low: np.ndarray = np.zeros(0) if box is None else box[0]
+        extent = [] if box is None else box[1] - box[0]
         self._sides = [math.ceil(length / self.spacing) + self.width - 1 for length in extent]
         self.columns = actions or math.prod(self._sides)
 

@@ -21,7 +21,7 @@ NEGLIGIBLE = 1e-280  # a smaller sum of weights says nothing
 class Sums(NamedTuple):
     weights: np.ndarray  # [entries, (MU, NU)]
     places: np.ndarray  # [entries, axes] in a Box of actions, in bandwidths
-    count: np.ndarray  # one entry: how many are in use
+    used: np.ndarray  # one entry: how many are in use
     sharpness: float  # an entry counts exp(-sharpness u^2) at a distance of u bandwidths from its place
 
 

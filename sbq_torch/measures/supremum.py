@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from ..jit import inline, outline
+from ..jit import inline, outline, unsigned
 from .store import MU, NEGLIGIBLE, NU, Sums
 
 _SCAN_SPACING = 1.0
@@ -42,7 +42,7 @@ def new_search(box: np.ndarray, fixed: Sums | None) -> Search:
     if math.prod(sides) <= _MAX_SCANNED:
         scan = np.array(list(itertools.product(*map(np.linspace, *box, sides))))
     else:
-        scan = np.random.default_rng(0).uniform(*box, (_MAX_SCANNED, len(sides)))
+        scan = np.random.default_rng(0).uniform(box[0], box[1], (_MAX_SCANNED, len(sides)))
     exponents = np.empty((0, 0)) if fixed is None else fixed.sharpness * cdist(scan, fixed.places, "sqeuclidean")
     near = exponents < _HORIZON
     known = np.cumsum([0, *near.sum(axis=1)]), np.nonzero(near)[1].astype(np.uint32), np.exp(-exponents[near])
@@ -62,7 +62,7 @@ def height(sums: Sums, point: np.ndarray, slope: np.ndarray, fallback: float) ->
     mu = nu = 0.0
     for axis in range(len(point)):
         slope[MU, axis] = slope[NU, axis] = 0.0
-    for entry in range(np.uint64(sums.count[0])):
+    for entry in range(unsigned(sums.used[0])):
         exponent = 0.0
         for axis in range(len(point)):
             exponent += sums.sharpness * (sums.places[entry, axis] - point[axis]) ** 2
@@ -70,11 +70,11 @@ def height(sums: Sums, point: np.ndarray, slope: np.ndarray, fallback: float) ->
                 break
         if exponent < _HORIZON and sums.weights[entry, MU]:
             kernel = math.exp(-exponent)
-            mass, signed = kernel * sums.weights[entry, MU], kernel * sums.weights[entry, NU]
-            mu, nu = mu + mass, nu + signed
+            mass, payoff = kernel * sums.weights[entry, MU], kernel * sums.weights[entry, NU]
+            mu, nu = mu + mass, nu + payoff
             for axis in range(len(point)):
                 slope[MU, axis] += mass * (sums.places[entry, axis] - point[axis])
-                slope[NU, axis] += signed * (sums.places[entry, axis] - point[axis])
+                slope[NU, axis] += payoff * (sums.places[entry, axis] - point[axis])
     if mu <= NEGLIGIBLE:
         for axis in range(len(point)):
             slope[NU, axis] = 0.0
@@ -89,7 +89,7 @@ def _scanned_height(search: Search, sums: Sums, at: int, fallback: float) -> flo
     if at + 1 >= len(search.offsets):
         return height(sums, search.scan[at], search.slope, fallback)
     mu = nu = 0.0
-    for known in range(np.uint64(search.offsets[at]), np.uint64(search.offsets[at + 1])):
+    for known in range(unsigned(search.offsets[at]), unsigned(search.offsets[at + 1])):
         mu += search.kernels[known] * sums.weights[search.entries[known], MU]
         nu += search.kernels[known] * sums.weights[search.entries[known], NU]
     return nu / mu if mu > NEGLIGIBLE else fallback
@@ -133,7 +133,7 @@ def supremum(search: Search, sums: Sums, fallback: float) -> tuple[float, bool]:
     """The greatest height, whose point is left in `search.best`, and whether all points are equally high."""
     scan, heights, promise = search.scan, search.heights, -np.inf
     _copy(search.box[0], scan[-1])
-    for entry in range(sums.count[0]):
+    for entry in range(sums.used[0]):
         if sums.weights[entry, MU] > NEGLIGIBLE and sums.weights[entry, NU] / sums.weights[entry, MU] > promise:
             promise = sums.weights[entry, NU] / sums.weights[entry, MU]
             for axis in range(scan.shape[1]):

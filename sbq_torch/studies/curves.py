@@ -105,7 +105,10 @@ class Curves:
         """(steps, low, high) of the mean return's 95% band."""
         thinned = slice(None, None, 1 + len(self.steps) // _MAX_POINTS)
         means = self._resampled(self.returns[:, thinned])
-        return None if means is None else (self.steps[thinned], *np.quantile(means, [0.025, 0.975], axis=0))
+        if means is None:
+            return None
+        low, high = np.quantile(means, [0.025, 0.975], axis=0)
+        return self.steps[thinned], low, high
 
 
 def _across_tasks(samples: Sequence[np.ndarray], statistic: Callable[..., Any]) -> Estimate:

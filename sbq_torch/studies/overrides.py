@@ -81,7 +81,7 @@ def _walk(
         inner = value if key == name else {key[len(name) + 1 :]: value}
         if not isinstance(inner, Mapping):
             raise InputError(f"{key} names a group of settings; write {key}.SETTING=VALUE")
-        yield from _walk(inner, *((env, name) if name in agents else (name, None)), envs, agents)
+        yield from _walk(inner, env, name, envs, agents) if name in agents else _walk(inner, name, None, envs, agents)
 
 
 def for_env(overrides: Iterable[Override], env: str) -> dict[str, Any]:

@@ -148,7 +148,8 @@ def plan_study(
     """Return the runs of environments x agents x seeds, having checked every setting and folder.
 
     An agent is a name, `module:Class` or a class; `name@preset` gives it a preset of its own. The options are `steps`,
-    `settings` (a dict, a TOML file, or a list of these, later ones winning), `preset`, `eval_every` and `eval_episodes`.
+    `settings` (a dict, a TOML file, or a list of these, later ones winning), `preset`, `eval_every` and
+    `eval_episodes`.
     """
     seeds = [whole("a seed", seed, 0, FIRST_TUNING_SEED - 1) for seed in _listed("seed", seeds)]
     runs: dict[Path, Run] = {}

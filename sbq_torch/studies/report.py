@@ -75,7 +75,7 @@ def write_report(runs: str | os.PathLike[str], out: str | os.PathLike[str] | Non
 
 def _flat(row: dict[str, Any]) -> dict[str, Any]:
     """An estimate takes three columns. "inf" steps were never reached, and an empty cell does not apply."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in row.items():
         if isinstance(value, Estimate) or name == "steps_to_90":
             numbers = [None if math.isnan(number) else number for number in value or [math.nan] * 3]

@@ -131,8 +131,8 @@ def read_results(*roots: Path) -> Results:
             env = f"{env} {json.dumps({name: value for name, value in json.loads(key[0]).items() if name != 'name'})}"
         if any(other != key and other[0] == key[0] and names[other][1] == agent for other in names):
             agent = f"{agent} ({path})"
-        seeds, seconds, columns = zip(*sorted(runs, key=lambda run: run[0]), strict=True)
+        seeds, seconds, tables = zip(*sorted(runs, key=lambda run: run[0]), strict=True)
         groups.append(
-            Group(env, agent, list(seeds), list(seconds), Curves(columns, zlib.crc32(f"{env}{agent}".encode())))
+            Group(env, agent, list(seeds), list(seconds), Curves(tables, zlib.crc32(f"{env}{agent}".encode())))
         )
     return Results(groups, left_out)

@@ -28,7 +28,7 @@ def run_study(
         left = sum(max(todo[position].steps - _steps_done(todo[position]), 0) for position in list(pending))
         return total - left, f"{len(runs) - len(pending)}/{len(runs)} runs"
 
-    tasks = [Task(functools.partial(_train, run), (run.env, run.agent)) for run in todo]
+    tasks = [Task(functools.partial(_train, run), (run.env, str(run.agent))) for run in todo]
     with run_tasks(tasks, jobs, scheduler) as outcomes, progress_bar(total, poll, progress):
         for position, outcome in outcomes:
             pending.remove(position)

@@ -169,7 +169,8 @@ def tune(
     """
     trials, seeds = whole("trials", trials, 1), whole("seeds", seeds, 1)
     by_search: dict[tuple[str, str], list[Run]] = {}
-    for run in plan_pairs(envs, agents, **{"preset": "none"} | options):
+    options.setdefault("preset", "none")
+    for run in plan_pairs(envs, agents, **options):
         run = dataclasses.replace(run, protocol={"eval_every": 1000, "eval_growth": 0.1} | run.protocol)
         run.trainer(), run.agent_class.search_space(_new_study(0).ask())  # both refuse bad input now
         by_search.setdefault(("shared" if shared else run.env, run.label), []).append(run)

@@ -158,11 +158,11 @@ def _connect(scheduler: str) -> Any:
     try:
         import distributed
     except ImportError:
-        raise InputError('--scheduler needs Dask; install it with: pip install ".[cluster]"') from None
+        raise InputError('--scheduler needs Dask; install it with pip install ".[cluster]"') from None
     try:
         return distributed.Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise InputError(f"no Dask scheduler answers at {scheduler} ({error}); start one or check the address") from None
+        raise InputError(f"no Dask scheduler answers at {scheduler} ({error}); check the address") from None
 
 
 def _on_cluster(tasks: list[Task], client: Any) -> Ends:

@@ -38,7 +38,7 @@ def evaluate(
     `max_steps` defaults to the environment's own cap, or 1,000. Given several copies of the environment, the agent
     steps them side by side through `predict`, which suits networks.
     """
-    envs = list(env) if isinstance(env, list | tuple) else [env]
+    envs: list[Any] = list(env) if isinstance(env, list | tuple) else [env]
     check_pair(agent, envs[0])
     episodes, first_seed = whole("episodes", episodes, 1), derive_seed(whole("seed", seed), "evaluation")
     cap = episode_cap(envs[0]) if max_steps is None else whole("max_steps", max_steps, 1)
