@@ -160,7 +160,7 @@ def trained(name, seed, **options):
 def inventory():
     for label, options in {
         "Whole": {},
-        "Continuous": {"steps": 500_000, "settings": {"env.continuous": True, "action_bandwidth": 0.7}},
+        "Continuous": {"steps": 500_000, "settings": {"env.continuous": True, "action_bandwidth": 1.0}},
     }.items():
         excess = []
         for seed in SEEDS:

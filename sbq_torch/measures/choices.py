@@ -28,7 +28,7 @@ def checked_bandwidth(name: str, value: Any, axes: int) -> np.ndarray:
 def auto_bandwidth(axes: Axes, seen: np.ndarray, scale: float) -> np.ndarray:
     """A share of each axis's range that grows with the dimension. An axis without one is measured on the data seen."""
     dimensions = int((~axes.discrete).sum())
-    share = 0.02 if dimensions <= 2 else 0.01 * dimensions if dimensions <= 4 else 0.04 * np.sqrt(dimensions)
+    share = 0.02 if dimensions <= 2 else 0.01 * dimensions if dimensions <= 4 else 0.06 * np.sqrt(dimensions)
     deviation = seen.std(axis=0) if len(seen) else np.zeros(axes.size)
     declared = axes.high - axes.low
     measured = np.where(deviation > 0, _RANGE_IN_DEVIATIONS * deviation, np.where(np.isfinite(declared), declared, 1.0))

@@ -54,11 +54,11 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML: {error}") from None
 
 
-def preset_overrides(preset: str) -> list[Override]:
+def preset_overrides(preset: str, env: str) -> list[Override]:
     if one_of("preset", preset, PRESETS) == "none":
         return []
     text = (importlib.resources.files("sbq_envs") / "presets" / f"{preset}.toml").read_text(encoding="utf-8")
-    return scope(tomllib.loads(text), (), ())
+    return scope(tomllib.loads(text), [env], ())
 
 
 def scope(settings: Mapping[str, Any], envs: Collection[str], agents: Collection[str]) -> list[Override]:

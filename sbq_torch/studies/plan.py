@@ -117,7 +117,7 @@ def plan_pairs(
             protocol["eval_episodes"] = eval_episodes
         budget = whole("steps", steps, 1) if steps is not None else benchmark.steps if benchmark else DEFAULT_STEPS
         for agent, name, label, known in zip(agents, names, labels, takes, strict=True):
-            applying = overrides.preset_overrides(label.partition("@")[2] or preset) + given
+            applying = overrides.preset_overrides(label.partition("@")[2] or preset, env) + given
             agent_settings = overrides.for_agent(applying, env, (name, label), known)
             runs.append(Run(env, agent, label, overrides.for_env(applying, env), agent_settings, protocol, budget))
     return runs
