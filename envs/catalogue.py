@@ -79,7 +79,7 @@ def _call(name: str, factory: Any, /, *args: Any, **settings: Any) -> gymnasium.
     try:
         env = factory(*args, **settings)
     except (TypeError, ValueError, KeyError, AssertionError, gymnasium.error.Error) as error:
-        raise InputError(f"cannot make {name}: {' '.join(str(error).split())}") from error
+        raise InputError(f"cannot make {name} with settings {settings} ({type(error).__name__}: {error})") from error
     if not isinstance(env, gymnasium.Env):
         raise InputError(f"{name} must return one gymnasium.Env (not a vector or old Gym one), not {env!r:.60}")
     return env

@@ -9,13 +9,13 @@ import numpy as np
 from gymnasium import spaces, wrappers
 from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv, TaxiEnv
 
+from sbq_torch.compiled_env import NEUTRAL_WRAPPERS
 from sbq_torch.errors import InputError, flag
 from sbq_torch.metrics import Metric
 from sbq_torch.pictures import GridView
 
 from .table import TableEnv
 
-_NEUTRAL_WRAPPERS = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
 _ARROWS: dict[type, Any] = {
     TaxiEnv: ((1, 0), (-1, 0), (0, 1), (0, -1), None, None),
     FrozenLakeEnv: ((0, -1), (1, 0), (0, 1), (-1, 0)),
@@ -67,7 +67,7 @@ def _obstacle(env: Any) -> str | None:
         if isinstance(inner, base) and (type(inner).step is not base.step or type(inner).reset is not base.reset):  # type: ignore[attr-defined]
             return "it overrides step or reset, which the table knows nothing of"
     for layer in layers(env):
-        if type(layer) not in _NEUTRAL_WRAPPERS:
+        if type(layer) not in NEUTRAL_WRAPPERS:
             return f"the table knows nothing of its {type(layer).__name__} wrapper"
     return None
 

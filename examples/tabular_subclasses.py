@@ -30,10 +30,10 @@ class DoubleQLearning(QLearning):
 
 
 if __name__ == "__main__":
-    env = sbq_envs.make("CliffWalking-v1")
+    env = sbq_envs.make("four-room")
     for cls in (ExpectedSarsa, DoubleQLearning):
-        agent = cls(env.observation_space, env.action_space, alpha=0.3, gamma=0.95, seed=0)
-        Trainer(agent, env).train(30_000)
-        score = evaluate(agent, env, episodes=5).returns.mean()
+        agent = cls(env.observation_space, env.action_space, alpha=0.5, gamma=0.95, seed=0)
+        Trainer(agent, env).train(60_000)
+        score = evaluate(agent, env, episodes=50).returns.mean()
         print(cls.__name__, score)
-        assert score > -20
+        assert score > 5

@@ -23,6 +23,18 @@ def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
         except RuntimeError as error:
             # torch hides a failed write, such as a full disk, behind an error from closing its archive.
             raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+        file.flush()
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
+            raise InputError(f"the agent's state holds a {unsafe[0]}, which could not be loaded safely; use tensors")
+
+
+def weights_only(state: Any) -> Any:
+    """Replace NumPy values, which torch saves but will not load, such as a learning rate from `np.logspace`."""
+    if isinstance(state, dict):
+        return {key: weights_only(value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(weights_only, state))
+    return state.tolist() if isinstance(state, np.generic | np.ndarray) else state
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

@@ -6,12 +6,16 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+from gymnasium import wrappers
 
 from .errors import InputError, one_of, whole
 from .jit import inline, native
 from .packing import Packed
-from .spaces import Actions, Axes
+from .spaces import Actions, Axes, round_to
 from .streams import new_stream, reseed
+
+# Those that `gymnasium.make` adds. They change nothing but an episode's length.
+NEUTRAL_WRAPPERS = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
 
 
 @inline
@@ -42,11 +46,15 @@ class World(NamedTuple):
     stream: np.ndarray
     clock: np.ndarray  # one entry: steps taken in this episode
     max_steps: int
+    precision: np.ndarray  # of each axis of the observation
 
 
 @functools.cache
-def episodic(dynamics: Dynamics) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Add seeding, observing and the step cap. The Gymnasium shell and the compiled loop both call these."""
+def episodic(dynamics: Dynamics, rounds: bool) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Add seeding, observing and the step cap. The Gymnasium shell and the compiled loop both call these.
+
+    With `rounds`, observations are rounded to their space's dtype, as they would be on their way through Python.
+    """
     reset, step, observe = dynamics
 
     @inline
@@ -56,11 +64,15 @@ def episodic(dynamics: Dynamics) -> tuple[Callable[..., Any], Callable[..., Any]
         world.clock[0] = 0
         reset(world.params, world.state, world.stream)
         observe(world.params, world.state, obs)
+        if rounds:
+            round_to(world.precision, obs)
 
     @inline
     def advance(world: World, action: Any, obs: np.ndarray) -> tuple[float, bool, bool]:
         reward, terminated = step(world.params, world.state, action, world.stream)
         observe(world.params, world.state, obs)
+        if rounds:
+            round_to(world.precision, obs)
         world.clock[0] += 1
         return float(reward), bool(terminated), world.clock[0] >= world.max_steps
 
@@ -68,8 +80,8 @@ def episodic(dynamics: Dynamics) -> tuple[Callable[..., Any], Callable[..., Any]
 
 
 @functools.cache
-def _entry_points(dynamics: Dynamics) -> list[Callable[..., Any]]:
-    return [native(function) for function in episodic(dynamics)]
+def _entry_points(dynamics: Dynamics, rounds: bool) -> list[Callable[..., Any]]:
+    return [native(function) for function in episodic(dynamics, rounds)]
 
 
 class CompiledEnv(gymnasium.Env):
@@ -103,7 +115,9 @@ class CompiledEnv(gymnasium.Env):
 
     @functools.cached_property
     def world(self) -> Packed:
-        return Packed(World(self.params, self.state, self._stream, self._clock, self.max_steps or 2**62))
+        return Packed(
+            World(self.params, self.state, self._stream, self._clock, self.max_steps or 2**62, self.axes.precision)
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -112,13 +126,13 @@ class CompiledEnv(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        _entry_points(self.dynamics)[0](self.world, -1 if seed is None else seed % 2**63, self._obs)
+        _entry_points(self.dynamics, self.axes.rounds)[0](self.world, -1 if seed is None else seed % 2**63, self._obs)
         return self._observation(), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if self._clock[0] < 0:
             raise gymnasium.error.ResetNeeded("call reset before step")
-        reward, terminated, truncated = _entry_points(self.dynamics)[1](
+        reward, terminated, truncated = _entry_points(self.dynamics, self.axes.rounds)[1](
             self.world, self.actions.code(action), self._obs
         )
         return self._observation(), reward, terminated, truncated, {}

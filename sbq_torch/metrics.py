@@ -114,7 +114,7 @@ def _parts(metric: Metric, factors: Factors, radius: float) -> list[tuple[tuple[
     count = len(factors.sizes)
     weights = per_axis("the metric's weights", 1 if metric.weights is None else metric.weights, count)
     tables = [None] * count if metric.tables is None else metric.tables
-    if (weights < 0).any() or len(tables) != count:
+    if (weights < 0).any() or not isinstance(tables, Sequence | np.ndarray) or len(tables) != count:
         raise InputError(f"a metric needs weights of 0 or more, and any tables one per factor ({count})")
     exact, graded, entries = [], [], 0
     for axis, (size, weight) in enumerate(zip(factors.sizes, weights, strict=True)):
@@ -150,6 +150,8 @@ def _check_table(table: np.ndarray, size: int, name: str) -> None:
 
 
 def _patterns(metric: Metric, factors: Factors) -> np.ndarray:
+    if (given := float_array("excluded", metric.excluded)).size and given.ndim != 2:
+        raise InputError(f"excluded must be a list of patterns, such as [[0, -1]], not {metric.excluded!r:.60}")
     patterns = np.full((len(metric.excluded), len(factors.sizes)), ANY)
     for row, pattern in enumerate(metric.excluded):
         if len(pattern) != len(factors.sizes):

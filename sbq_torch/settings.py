@@ -32,9 +32,12 @@ class Setting(Generic[Value]):
         changing = self._name in vars(agent)
         if changing and self._fixed:
             raise InputError(f"{self._name} is fixed once an agent is built; pass it to {type(agent).__name__}(...)")
-        vars(agent)[self._name] = self._check(self._name, value, *self._args, **self._options)
+        vars(agent)[self._name] = checked = self._check(self._name, value, *self._args, **self._options)
+        recorded = checked if isinstance(checked, Schedule) else value  # so that two spellings are one schedule
         if changing:
-            agent.given_settings[self._name] = value
+            agent.changed_settings[self._name] = recorded
+        if not (changing and agent.steps):
+            agent.initial_settings[self._name] = recorded
         agent.forget_views(buffers_changed=False)
 
     if TYPE_CHECKING:  # with no __get__, Python reads the instance's own dict
@@ -81,6 +84,11 @@ def plain(value: Any) -> Any:
         return value
     named = value if hasattr(value, "__qualname__") else type(value)
     return {PYTHON_OBJECT: f"{named.__module__}:{named.__qualname__}"}
+
+
+def is_python_object(value: Any) -> bool:
+    """Whether `plain` left only a name here."""
+    return isinstance(value, dict) and PYTHON_OBJECT in value
 
 
 def float_array(name: str, value: Any) -> np.ndarray:

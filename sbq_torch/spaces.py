@@ -19,6 +19,7 @@ MAX_ACTIONS = 65_536
 _EXACT_INTEGERS = 2**53
 _LARGEST = float(np.finfo(np.float64).max)
 _UNBOUNDED = 1e30  # some environments write the largest float32 where they mean infinity
+_AS_IT_IS, _SINGLE, _WHOLE = range(3)  # how a Box's dtype rounds a float64
 
 Path = tuple[int | str, ...]
 
@@ -47,6 +48,19 @@ def _bounds(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
     if max(-low.min(), high.max()) >= _EXACT_INTEGERS:
         raise InputError(f"{leaf} has values past 2**53; split it into smaller factors with MultiDiscrete")
     return low, high
+
+
+def _precision(leaf: Any) -> int:
+    if not isinstance(leaf, spaces.Box) or leaf.dtype == np.float64:
+        return _AS_IT_IS
+    return _SINGLE if leaf.dtype.kind == "f" else _WHOLE
+
+
+@inline
+def round_to(precision: np.ndarray, vector: np.ndarray) -> None:
+    for axis in range(len(vector)):
+        if precision[axis] != _AS_IT_IS:
+            vector[axis] = np.float32(vector[axis]) if precision[axis] == _SINGLE else np.trunc(vector[axis])
 
 
 def numbers(name: str, values: Any) -> np.ndarray:
@@ -106,6 +120,8 @@ class Axes:
         self.low, self.high = np.concatenate([_bounds(leaf) for _, leaf in self._leaves], axis=1)
         self.discrete = np.repeat([not isinstance(leaf, spaces.Box) for _, leaf in self._leaves], sizes)
         self.integer = np.repeat([leaf.dtype.kind != "f" for _, leaf in self._leaves], sizes)
+        self.precision = np.repeat([_precision(leaf) for _, leaf in self._leaves], sizes)
+        self.rounds = bool(self.precision.any())
         accepted = np.where(self.discrete, [self.low, self.high], [[-_LARGEST], [_LARGEST]])
         self.limits = np.ascontiguousarray(np.vstack([accepted, self.discrete]).T)
         self._cuts = np.cumsum([0, *sizes])

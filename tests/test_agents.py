@@ -123,7 +123,7 @@ def test_schedules_follow_the_agents_steps_and_settings_can_change():
     agent = bandit([0, 1, 0], epsilon=linear(1, 0, 6))
     assert shares(agent, True) == pytest.approx([1 / 6, 2 / 3, 1 / 6], abs=0.03)
     agent.epsilon = 0
-    assert shares(agent, True) == [0, 1, 0] and agent.settings["epsilon"] == 0
+    assert shares(agent, True) == [0, 1, 0] and agent.settings["epsilon"](0) == 0
     with pytest.raises(InputError, match="fixed"):
         agent.initial_value = 3
 
@@ -349,3 +349,46 @@ def test_imports_run_one_way_and_slow_ones_wait():
     assert not modules_after("import sbq_envs; sbq_envs.make('taxi')") & {"torch", "minigrid"}
     slow = {"sbq_envs", "stable_baselines3", "matplotlib", "optuna", "distributed", "tensorboard"}
     assert not modules_after("from sbq_torch import SBQ, QMeasure, Trainer") & slow
+
+
+def test_a_decorated_update_is_still_checked_and_counted():
+    class Decorated(QLearning):
+        @torch.no_grad()
+        def update(self, obs, action, reward, next_obs, terminated):
+            pass
+
+    agent = learned(Decorated)
+    with pytest.raises(InputError, match="reward"):
+        agent.update(**GOOD | {"reward": np.nan})
+    assert agent.steps == 200
+
+
+def test_sharing_a_state_dict_leaves_the_agent_whole():
+    agent, more = learned(SBQ), random_transitions(GRID, 3, 50, seed=1)
+    for tensor in agent.state_dict().values():
+        tensor.share_memory_()  # as sending it to another process does
+    assert_same_state(agent.fit(*more), learned(SBQ).fit(*more))
+
+
+class Fixed(QLearning):
+    def __init__(self, observation_space, action_space, seed=None):
+        super().__init__(observation_space, action_space, gamma=0.5, epsilon="linear(1,0,9)", seed=seed)
+        self.optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=np.float32(0.5))
+
+
+def test_a_subclasss_real_settings_and_later_changes_are_saved(tmp_path):
+    agent = learned(Fixed)
+    agent.epsilon = 0.25
+    agent.save(tmp_path / "agent.pt")
+    loaded = load(tmp_path / "agent.pt")
+    assert (loaded.settings["gamma"], loaded.epsilon(0), loaded.identity()) == (0.5, 0.25, agent.identity())
+    assert agent.identity()["settings"]["epsilon"] == "linear(1.0, 0.0, 9.0)"
+    agent.optimizer.param_groups[0]["odd"] = Trap()
+    with pytest.raises(InputError, match="could not be loaded safely"):
+        agent.save(tmp_path / "agent.pt")
+    assert load(tmp_path / "agent.pt").steps == 200
+
+
+def test_the_state_of_another_kernel_is_refused():
+    with pytest.raises(InputError, match="other spaces or settings"):
+        make(SBQ, beta0=0.5).load_state_dict(learned(SBQ).state_dict())

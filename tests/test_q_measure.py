@@ -227,3 +227,13 @@ def test_a_lattice_stops_growing_at_its_limit(monkeypatch):
     monkeypatch.setattr(lattice, "MAX_WEIGHTS", 10**5)
     with pytest.raises(InputError, match="lattice has reached"):
         agent.fit(*random_transitions(box(2), 2, 1000))
+
+
+@pytest.mark.parametrize("space", [box(3), box(3, np.inf), box(6, np.inf)], ids=["bounded", "unbounded", "atoms"])
+def test_a_quiet_start_does_not_fix_the_bandwidth(space):
+    rng = np.random.default_rng(0)
+    obs = rng.uniform(-1, 1, (6000, *space.shape)) * np.where(np.arange(6000) < 600, 1e-4, 1)[:, None]
+    agent = QMeasure(space, spaces.Discrete(1)).fit(obs, [0] * 6000, obs[:, 0], obs, [True] * 6000)
+    fresh = rng.uniform(-1, 1, (100, *space.shape))
+    assert np.corrcoef(agent(fresh)[:, 0], fresh[:, 0])[0, 1] > 0.8
+    assert float(agent.measures().mu.sum()) == pytest.approx(1, abs=0.05)

@@ -4,14 +4,16 @@ import csv
 import json
 import shutil
 import tomllib
+from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
-from helpers import files_under
+from helpers import build, files_under
 from PIL import Image
 
 import sbq_envs
-from sbq_torch import plan_study, write_report
+from sbq_torch import QLearning, Trainer, load, plan_study, write_report
 from sbq_torch.cli import main
 from sbq_torch.run_folder import RunFolder
 from sbq_torch.studies import curves, tuning
@@ -236,3 +238,36 @@ def test_runs_with_other_settings_are_never_pooled(workspace):
     sbq(f"train {QUICK} --seeds 1 --set gamma=0.5")
     agents = [row["agent"] for row in rows("out/summary.csv")]
     assert len(set(agents)) == 2 and RunFolder(workspace / RUN).status()["finished"]
+
+
+def test_a_shorter_run_does_not_cut_the_others(workspace):
+    sbq(f"train {QUICK}")
+    sbq(f"train {QUICK} --seeds 1 2 --steps 500")
+    assert [(row["agent"], row["runs"]) for row in rows("out/summary.csv")] == [
+        ("q-learning (300 steps)", "1"),
+        ("q-learning (500 steps)", "2"),
+    ]
+
+
+def test_searches_that_share_a_folder_keep_each_others_winners(workspace):
+    for env in ("taxi", "four-room"):
+        assert sbq(f"tune --env {env} --agent q-learning --steps 100 --trials 2 --tuning-seeds 1 --out out") == 0
+    assert set(tomllib.loads((workspace / "out/tuned.toml").read_text())) == {"taxi", "four-room"}
+
+
+def test_eval_rebuilds_an_environment_made_by_gymnasium(workspace, capsys):
+    env = gymnasium.make("Taxi-v4", max_episode_steps=333)
+    history = Trainer(build(QLearning, env), env, "run", eval_episodes=2).train(5).history
+    assert sbq("eval run") == 0 and f"mean return {history[-1]['mean_return']:.6g} " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "run", sorted(Path(__file__).parent.glob("data/format-*/*/*/seed-*")), ids=lambda run: run.parent.name
+)
+def test_runs_of_every_released_format_open_and_resume(run, workspace):
+    shutil.copytree(run, "run")
+    agent, last = load("run"), rows("run/eval.csv")[-1]
+    env = sbq_envs.make("dna-promoter", targets=["TA"])
+    trainer = Trainer(agent, env, "run", eval_every=100, eval_episodes=5)
+    assert (trainer.steps, trainer.evaluate().lengths.mean()) == (int(last["step"]), float(last["mean_length"]))
+    assert trainer.train(100).steps == 250 and write_report("run").summary[0]["steps"] == 250

@@ -11,7 +11,20 @@ from helpers import LEARNERS, assert_same_state, build, cloned_state, events, fi
 
 import sbq_envs
 from sbq_envs.dna_promoter import DnaPromoter
-from sbq_torch import DQN, SBQ, Agent, CompiledEnv, Dynamics, InputError, QLearning, QMeasure, Trainer, evaluate, load
+from sbq_torch import (
+    DQN,
+    SBQ,
+    AdaptiveSBQ,
+    Agent,
+    CompiledEnv,
+    Dynamics,
+    InputError,
+    QLearning,
+    QMeasure,
+    Trainer,
+    evaluate,
+    load,
+)
 from sbq_torch.jit import inline
 from sbq_torch.training.protocol import Protocol
 
@@ -308,3 +321,48 @@ def test_the_wrong_kind_of_environment_is_named(env, message):
     with pytest.raises(InputError, match=message):
         Trainer(agent, env).train(5)
     assert not cloned_state(agent)["visits"].any()
+
+
+@inline
+def step_drift(params, state, action, stream):
+    state[0] = 0.7 * state[0] + 0.3 * action[0]
+    return state[0], False
+
+
+class Drift(CompiledEnv):
+    dynamics = Dynamics(reset_rogue, step_drift)
+
+    def __init__(self):
+        super().__init__(spaces.Box(0, 1, (1,)), spaces.Box(0, 1, (1,)), state=np.zeros(1), max_steps=50)
+
+
+def test_float32_spaces_round_alike_in_both_loops():
+    envs = Drift(), gymnasium.Wrapper(Drift())
+    assert_same_state(*(Trainer(build(QMeasure, env), env).train(333).train(444).agent for env in envs))
+
+
+@pytest.mark.parametrize("cls", [QLearning, AdaptiveSBQ])
+def test_a_pretrained_a_loaded_and_a_changed_agent_all_resume(cls, tmp_path):
+    env = sbq_envs.make("four-room")
+
+    def pretrained():
+        return Trainer(build(cls, env), env).train(100).agent
+
+    first = Trainer(pretrained(), env, tmp_path).train(100)
+    first.agent.epsilon = 0.5
+    first.train(100)
+    (tmp_path / "status.json").write_text("{")
+    assert Trainer(pretrained(), env, tmp_path).train(100).agent.epsilon(0) == 0.5
+    assert Trainer(load(tmp_path), env, tmp_path).train(100).agent.steps == 500
+
+
+def test_wrappers_and_constructor_arguments_tell_environments_apart(tmp_path):
+    class Paying(Corridor):
+        def __init__(self, reward):
+            super().__init__()
+            self.reward = reward
+
+    Trainer(build(QLearning, Corridor()), Paying(1.0), tmp_path).train(4)
+    for other, name in ((Paying(2.0), "reward"), (gymnasium.wrappers.ClipReward(Paying(1.0), 0, 0.5), "wrappers")):
+        with pytest.raises(InputError, match=name):
+            Trainer(build(QLearning, other), other, tmp_path)

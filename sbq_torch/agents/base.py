@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from gymnasium import Space
 
-from ..checkpoints import space_to_data, write_checkpoint
+from ..checkpoints import space_to_data, weights_only, write_checkpoint
 from ..errors import DivergenceError, InputError, number, one_of, whole
 from ..exploration import Policy, acts_at_random, pick
 from ..jit import native
 from ..schedules import Schedule, as_schedule
-from ..settings import Setting, defaults_of, first_difference, plain
+from ..settings import Setting, defaults_of, first_difference, is_python_object, plain
 from ..spaces import Actions, Axes, numbers
 from ..streams import below, derive_seed, new_stream
 
@@ -61,6 +61,7 @@ def _checked_and_counted(update: Callable[..., Any]) -> Callable[..., Any]:
             self.policy.steps[0] += 1
         return result
 
+    wrapper.checks_and_counts = wrapper  # type: ignore[attr-defined]
     return wrapper
 
 
@@ -78,7 +79,9 @@ class Agent(torch.nn.Module):
     epsilon = Setting(as_schedule, 1)
     temperature = Setting(as_schedule)
     exploration = Setting(_exploration)
-    given_settings: dict[str, Any]
+    given_settings: dict[str, Any]  # to the constructor
+    initial_settings: dict[str, Any]  # the value of each `Setting` when learning began
+    changed_settings: dict[str, Any]  # by assignment
     step_count: torch.Tensor
     streams: torch.Tensor
 
@@ -88,11 +91,12 @@ class Agent(torch.nn.Module):
         names = list(inspect.signature(cls.__init__).parameters)[3:] if len(args) > 2 else []
         given = dict(zip(names, args[2:], strict=False)) | settings
         vars(agent)["given_settings"] = {name: given[name] for name in given if not name.endswith("_space")}
+        vars(agent).update(initial_settings={}, changed_settings={})
         return agent
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if not hasattr(cls.update, "__wrapped__") and not hasattr(cls.update, "checks_and_counts"):
+        if getattr(cls.update, "checks_and_counts", None) is not cls.update:  # a decorator copies attributes
             cls.update = _checked_and_counted(cls.update)  # type: ignore[method-assign]
 
     def __init__(
@@ -191,8 +195,8 @@ class Agent(torch.nn.Module):
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Every setting, as given or by default."""
-        return defaults_of(type(self)) | self.given_settings
+        """Every setting, as it is now."""
+        return defaults_of(type(self)) | self.given_settings | self.initial_settings | self.changed_settings
 
     def diagnostics(self) -> dict[str, float]:
         """Scalars to log, by TensorBoard tag."""
@@ -311,6 +315,12 @@ class Agent(torch.nn.Module):
         """The buffers that say what the others mean. A `state_dict` must agree on them."""
         return []
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Copies, since sending a tensor to another process moves its memory from under the views.
+        for name in () if keep_vars else self._pinned:
+            destination[prefix + name] = destination[prefix + name].clone()
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         incoming = {name: state[prefix + name] for name in self._pinned if prefix + name in state}
         resizable, layout = self.resizable_buffers(), self.layout_buffers()
@@ -329,20 +339,23 @@ class Agent(torch.nn.Module):
         self.forget_views()
 
     def identity(self) -> dict[str, Any]:
-        """The class, spaces and settings, as plain data."""
+        """The class, the spaces and the settings with which learning began, as plain data."""
         return {
             "class": f"{type(self).__module__}:{type(self).__qualname__}",
             "observation_space": space_to_data(self.observation_space),
             "action_space": space_to_data(self.action_space),
-            "settings": plain(self.settings),
+            "settings": plain(self.settings | self.initial_settings),
         }
 
     def snapshot(self) -> dict[str, Any]:
         """All that a checkpoint holds, including the state of each optimiser that is an attribute."""
         return self.identity() | {
-            "given": list(self.given_settings),
+            "given": plain(self.given_settings),
+            "changed": plain(self.changed_settings),
             "state": self.state_dict(),
-            "optimizers": {name: optimizer.state_dict() for name, optimizer in self._optimizers().items()},
+            "optimizers": {
+                name: weights_only(optimizer.state_dict()) for name, optimizer in self._optimizers().items()
+            },
         }
 
     def restore(self, snapshot: dict[str, Any]) -> None:
@@ -356,6 +369,9 @@ class Agent(torch.nn.Module):
         self.load_state_dict(snapshot["state"])
         for name, optimizer in self._optimizers().items():
             optimizer.load_state_dict(snapshot["optimizers"][name])
+        for name, value in snapshot["changed"].items():
+            if not is_python_object(value):
+                setattr(self, name, value)
 
     def _optimizers(self) -> dict[str, torch.optim.Optimizer]:
         return {name: value for name, value in vars(self).items() if isinstance(value, torch.optim.Optimizer)}

@@ -165,7 +165,7 @@ class CompiledAgent(Agent):
         elif status == _REFUSED:
             self.axes.vector(obs), self.axes.vector(next_obs)  # one of these names the fault
 
-    update.checks_and_counts = True  # type: ignore[attr-defined]
+    update.checks_and_counts = update  # type: ignore[attr-defined]
 
     def forward(self, obs: Any) -> torch.Tensor:
         rows = self.axes.checked(obs)

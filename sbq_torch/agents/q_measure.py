@@ -10,11 +10,12 @@ from gymnasium import Space
 
 from ..errors import InputError, number, one_of, whole
 from ..measures import rule
-from ..measures.atoms import Kernel, user_exponents
+from ..measures.atoms import UNDERFLOW, Kernel, user_exponents
 from ..measures.choices import auto_bandwidth, checked_bandwidth, choose_store
 from ..measures.smoothing import gaussian, kernel_sums
-from ..measures.store import HIGHEST, MU, NEGLIGIBLE, NU, Measures
+from ..measures.store import HIGHEST, MU, NEGLIGIBLE, NU, Measures, Moving, depositor
 from ..measures.supremum import new_search
+from ..packing import Packed
 from ..schedules import Schedule, as_schedule, linear, polynomial
 from ..settings import Setting, unchecked
 from . import health
@@ -22,11 +23,12 @@ from .compiled import CompiledAgent, Rules
 
 _PAPER_STEPS = (polynomial(1, 0.9), polynomial(1, 1))
 _EARLY_STEPS = 512
+_OUTGROWN = 4.0
 _LISTED_STEPS = 1024
 _MAX_MIXED_ACTIONS = 4096
 _CONTROL_STEPS, _CONTROL_SHARPEN, _CONTROL_C = 6, 0.9, 20.0
 _ACTION_SHARE = 1 / 8  # of a Box's range
-_UNDERFLOW, _SHARPENED_HORIZON = 750.0, 6.0
+_SHARPENED_HORIZON = 6.0
 _ADVICE = "use step_sizes='tied', or lower sharpen"
 
 
@@ -126,7 +128,7 @@ class QMeasure(CompiledAgent):
         self._describe_actions()
         chosen = auto_bandwidth(axes, np.empty((0, axes.size)), self.bandwidth_scale)
         self.add_buffer("sigma", chosen if bandwidth is None else checked_bandwidth("bandwidth", bandwidth, axes.size))
-        self._horizon = _SHARPENED_HORIZON if self.sharpen else _UNDERFLOW
+        self._horizon = _SHARPENED_HORIZON if self.sharpen else UNDERFLOW
         self._store = choose_store(self, self._box if self.actions.continuous else None, self._horizon)
         early_steps = _EARLY_STEPS if bandwidth is None and not axes.discrete.all() else 0
         self.add_buffer("early", np.zeros((early_steps, 2 + 2 * axes.size + self.place_size)))
@@ -211,14 +213,17 @@ class QMeasure(CompiledAgent):
         state.memo[rule.FRESH] = 0.0
         scales = state.running[: rule.LOWEST_TARGET]
         if scales.min() <= rule.SMALLEST_SCALE:  # fold the scales into the weights before they underflow
-            weights = self.weights.numpy()[: int(self.used)]
-            weights *= scales
-            weights[np.abs(weights).max(axis=-1) < NEGLIGIBLE] = 0.0
+            for name in self._store.weight_buffers:
+                weights = self.get_buffer(name).numpy()
+                weights *= scales
+                weights[np.abs(weights).max(axis=-1) < NEGLIGIBLE] = 0.0
             state.window[:, rule.WEIGHT] *= scales[NU]
             scales[:] = 1.0
         health.check_overflow(state.health, _ADVICE)
         if state.steps.kind == rule.LISTED and steps % _LISTED_STEPS == 0:
             self.forget_views()
+        if self._store.is_full(self) and 0 < len(self.early) < steps and not self._relearning:
+            self._widen_bandwidth()
         self._store.attend(self)
         if 0 < steps <= len(self.early) and steps & (steps - 1) == 0 and not self._relearning:
             self._choose_bandwidth()
@@ -243,6 +248,20 @@ class QMeasure(CompiledAgent):
         finally:
             self._relearning = False
 
+    def _widen_bandwidth(self) -> None:
+        """If the states have spread far past the early ones, move both measures to a bandwidth that suits them."""
+        sigma = self.sigma.numpy()
+        suited = auto_bandwidth(self.axes, self._store.positions(self), self.bandwidth_scale)
+        if (suited < _OUTGROWN * sigma).all():
+            return
+        atoms = [np.ascontiguousarray(column) for column in self._store.contents(self)]
+        self.add_buffer("sigma", np.where(suited < _OUTGROWN * sigma, sigma, suited))
+        self._store.clear(self)
+        done = 0
+        while done < len(atoms[0]):
+            done = depositor(self._store.deposit)(self.bound.state, Packed(Moving(atoms[0], atoms[1], atoms[2])), done)
+            self._store.attend(self)
+
     def resizable_buffers(self) -> list[str]:
         return list(self._store.buffers)
 
@@ -261,7 +280,7 @@ class QMeasure(CompiledAgent):
 
     def measures(self) -> Measures:
         """A copy of both measures. On a lattice, the atoms are its nodes."""
-        states, places, weights = self._store.atoms(self)
+        states, places, weights = self._store.contents(self)
         actions = places * torch.from_numpy(self._action_sigma) if self.actions.continuous else places[:, 0].long()
         mu, nu = (weights * self.running[: rule.LOWEST_TARGET]).unbind(dim=1)
         return Measures(*(tensor.to(self.output.device, copy=True) for tensor in (states, actions, mu, nu)))
@@ -291,7 +310,7 @@ class QMeasure(CompiledAgent):
             source = given.double().reshape(checked.shape) if torch.is_tensor(given) else torch.from_numpy(checked)
             return source.to(self.output.device)
 
-        states, places, weights = (tensor.to(self.output.device) for tensor in self._store.atoms(self))
+        states, places, weights = (tensor.to(self.output.device) for tensor in self._store.contents(self))
         queries, axes, spread = on_device(obs, self.axes.checked(obs)), self.axes.size, self._store.spread
         own = sigma = self.sigma.to(states)
         if bandwidth is not None:
@@ -303,7 +322,7 @@ class QMeasure(CompiledAgent):
                 )
         width = (sigma**2 - spread * own**2).sqrt()
         on_states = (lambda x, y: user_exponents(self.kernel, x, y)) if self.kernel else gaussian(width)
-        horizon = _UNDERFLOW if spread else self._horizon
+        horizon = UNDERFLOW if spread else self._horizon
         if self.actions.continuous:
             wanted = on_device(actions, self.actions.codes(actions)) / states.new_tensor(self._action_sigma)
             on_actions = gaussian(states.new_tensor(math.sqrt(1 - spread)))
@@ -311,7 +330,7 @@ class QMeasure(CompiledAgent):
                 torch.hstack([queries, wanted]),
                 torch.hstack([states, places]),
                 lambda x, y: on_states(x[:, :axes], y[:, :axes]) + on_actions(x[:, axes:], y[:, axes:]),
-                *(weights, torch.zeros_like(places[:, 0]).long(), 1, _UNDERFLOW),
+                *(weights, torch.zeros_like(places[:, 0]).long(), 1, UNDERFLOW),
             )
         else:
             sums = kernel_sums(queries, states, on_states, weights, places[:, 0].long(), self.actions.count, horizon)

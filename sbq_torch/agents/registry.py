@@ -11,7 +11,7 @@ import sbq_torch
 from ..checkpoints import read_checkpoint, space_from_data
 from ..errors import InputError, one_of
 from ..imports import import_object
-from ..settings import PYTHON_OBJECT
+from ..settings import PYTHON_OBJECT, is_python_object
 from .base import Agent
 
 AGENTS = {
@@ -43,15 +43,23 @@ def load(path: str | os.PathLike[str], **settings: Any) -> Agent:
     snapshot = read_checkpoint(Path(path))["agent"]
     cls = _known_class(snapshot["class"])
     # A user's class may fix settings of its base, so it gets only those that it was given.
-    names = snapshot["settings"] if cls.__module__.startswith("sbq_torch.") else snapshot["given"]
-    settings = {name: snapshot["settings"][name] for name in names} | settings
-    for name, value in settings.items():
-        if isinstance(value, dict) and PYTHON_OBJECT in value:
+    built_with = snapshot["settings" if cls.__module__.startswith("sbq_torch.") else "given"]
+    for name, value in (built_with | snapshot["changed"] | settings).items():
+        if is_python_object(value):
             raise InputError(
                 f"{name} was the Python object {value[PYTHON_OBJECT]}; pass it again: load(path, {name}=...)"
             )
-    agent = cls(space_from_data(snapshot["observation_space"]), space_from_data(snapshot["action_space"]), **settings)
+    built_with = built_with | {
+        name: value
+        for name, value in settings.items()
+        if name not in snapshot["changed"] or is_python_object(built_with.get(name))
+    }
+    agent = cls(space_from_data(snapshot["observation_space"]), space_from_data(snapshot["action_space"]), **built_with)
     agent.restore(snapshot)
+    for name in settings.keys() & snapshot["changed"].keys():
+        setattr(agent, name, settings[name])
+    # Assignments made before learning began are part of the run's identity, whichever way they were rebuilt.
+    agent.initial_settings |= {name: snapshot["settings"][name] for name in snapshot["changed"]}
     return agent
 
 

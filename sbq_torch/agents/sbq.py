@@ -13,6 +13,7 @@ Only states seen have rows. Each keeps the total that it has `sent`, from which 
 
 import functools
 import warnings
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -195,6 +196,8 @@ class SBQ(TabularAgent):
                 NoStructureWarning,
                 stacklevel=1,  # one place, so Python shows it once
             )
+        shaping = [self.beta0, self.beta_power, self.kernel_decay, self.normalize, zlib.crc32(self.geometry.costs.data)]
+        self.add_buffer("layout", np.concatenate([self.get_buffer("layout"), shaping, self.geometry.distances]))
         self.add_table("kernel_q")
         self.add_table("beta", self.beta0)
         self.add_table("sent")

@@ -21,6 +21,7 @@ from .store import MU, MU_WEIGHT, NU, Sums, add, grow
 
 Kernel = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 HUGE = 1e300  # exponents stop here, so that their differences stay numbers
+UNDERFLOW = 750.0  # as a horizon, it passes over only kernels that are 0 anyway
 _FIRST_ROWS = 1024
 _KEPT = 0.85  # of the budget, after merging
 _INTERRUPTED, _FAILED = 1, 2
@@ -147,26 +148,27 @@ class AtomStore:
 
     read, deposit = staticmethod(read), staticmethod(deposit)
     buffers = ("weights", "atom_states", "atom_places")
+    weight_buffers = ("weights",)
     spread = 0.0
 
-    def __init__(self, budget: int | None, horizon: float) -> None:
-        self.budget, self.horizon = budget or math.inf, horizon
+    def __init__(self, budget: int | None, horizon: float, prefix: str = "") -> None:
+        self.budget, self.horizon, self._prefix = budget or math.inf, horizon, prefix
 
-    def clear(self, agent: Any) -> None:
-        rows = int(min(_FIRST_ROWS, self.budget))
+    def clear(self, agent: Any, rows: int = _FIRST_ROWS) -> None:
         for name, width in zip(self.buffers, (2, agent.axes.size, agent.place_size), strict=True):
-            agent.add_buffer(name, np.zeros((rows, width)))
-        agent.add_buffer("used", np.zeros(1, dtype=np.int64))
-        agent.add_buffer("merge_radius", np.zeros(1))
+            agent.add_buffer(self._prefix + name, np.zeros((int(min(rows, self.budget)), width)))
+        agent.add_buffer(f"{self._prefix}used", np.zeros(1, dtype=np.int64))
+        agent.add_buffer(f"{self._prefix}merge_radius", np.zeros(1))
 
     def compiled(self, agent: Any) -> tuple[Atoms, Sums]:
-        weights, states, places = (agent.get_buffer(name).numpy() for name in self.buffers)
+        names = (*self.buffers, "used", "merge_radius")
+        weights, states, places, used, radius = (agent.get_buffer(self._prefix + name).numpy() for name in names)
         query, exponents, boxed = np.zeros(states.shape[1]), np.zeros(len(states)), agent.actions.continuous
         address = 0
         if agent.kernel:
             self._callback = _kernel_callback(agent, query, exponents)
             address = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
-        held = states, places, weights, agent.used.numpy(), agent.merge_radius.numpy()
+        held = states, places, weights, used, radius
         atoms = Atoms(*held, 1 / agent.sigma.numpy(), boxed, self.horizon, address, query, exponents)
         entries = len(states) if boxed else agent.actions.count
         return atoms, Sums(
@@ -174,11 +176,17 @@ class AtomStore:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"budget": self.budget, "horizon": self.horizon}  # the callback belongs to this agent's views
+        return vars(self) | {"_callback": None}  # the callback belongs to this agent's views
+
+    def is_full(self, agent: Any) -> bool:
+        return int(agent.used) == len(agent.weights)
+
+    def positions(self, agent: Any) -> np.ndarray:
+        return agent.atom_states.numpy()[: int(agent.used)]
 
     def attend(self, agent: Any) -> None:
         rows = len(agent.weights)
-        if int(agent.used) < rows:
+        if not self.is_full(agent):
             return
         if rows < self.budget:
             return grow(agent, self.buffers, int(min(2 * rows, self.budget)))
@@ -188,7 +196,7 @@ class AtomStore:
             _merge(Packed(atoms))
             atoms.radius[0] *= 2 if atoms.used[0] == before else 1
 
-    def atoms(self, agent: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def contents(self, agent: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         used = int(agent.used)
         return agent.atom_states[:used], agent.atom_places[:used], agent.weights[:used]
 

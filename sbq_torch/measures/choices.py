@@ -14,7 +14,7 @@ DEFAULT_BUDGET = 4096
 _AUTO_SMOOTHED = 4
 _AUTO_WEIGHTS = 2**24
 _DISCRETE_BANDWIDTH = 0.1
-_NOMINAL_BOUNDS = 1000  # bounds this many standard deviations apart say nothing about the scale
+_NOMINAL_BOUNDS = 1000  # bounds this many units and standard deviations apart say nothing about the scale
 _RANGE_IN_DEVIATIONS = 10.0
 
 
@@ -32,7 +32,7 @@ def auto_bandwidth(axes: Axes, seen: np.ndarray, scale: float) -> np.ndarray:
     deviation = seen.std(axis=0) if len(seen) else np.zeros(axes.size)
     declared = axes.high - axes.low
     measured = np.where(deviation > 0, _RANGE_IN_DEVIATIONS * deviation, np.where(np.isfinite(declared), declared, 1.0))
-    extent = np.where((declared > 0) & (declared <= _NOMINAL_BOUNDS * deviation), declared, measured)
+    extent = np.where((declared > 0) & (declared <= _NOMINAL_BOUNDS * np.maximum(deviation, 1)), declared, measured)
     return np.where(axes.discrete, _DISCRETE_BANDWIDTH, np.clip(scale * share * extent, 1e-100, 1e100))
 
 

@@ -3,6 +3,9 @@
 A Gaussian of width sigma is the convolution of two of width sigma / sqrt(2). An atom is spread over nearby nodes with
 one, and a query gathers them with the other. Nodes come in blocks that exist only where data has been, so the lattice
 has no edges. A discrete axis with a narrow bandwidth is not smoothed: each of its values has blocks of its own.
+
+A node reaches only a few bandwidths. While data is sparse the exact rule looks further, and those first targets are
+forgotten slowly. So the first atoms are kept exactly too, and read until there are enough to fill the space.
 """
 
 import math
@@ -14,11 +17,13 @@ import torch
 from ..errors import InputError
 from ..jit import outline, signed, unsigned
 from ..state_index import Index, find_digits, hashed_index, insert
+from . import atoms
 from .store import MU, NU, Sums, add, grow
 
 MAX_WEIGHTS = 2**27  # 1 GiB
 MAX_SMOOTHED = 6
 NARROW = 0.15  # at this bandwidth, neighbouring integers share under 1e-9
+_HEAD_ATOMS = 512
 _FAR = 2.0**50  # nodes from the origin; positions stop here, where floats can no longer tell nodes apart
 
 
@@ -28,6 +33,7 @@ def resolution(dimensions: int) -> tuple[int, float]:
 
 
 class Lattice(NamedTuple):
+    head: atoms.Atoms  # the first atoms
     directory: Index  # of blocks
     weights: np.ndarray  # [block, node, column, (MU, NU)]; a column is an action, or a node in a Box of actions
     scale: np.ndarray  # per axis, 1 / the distance between nodes, or 0 if it is not smoothed
@@ -78,6 +84,8 @@ def _cover(lattice: Lattice, obs: np.ndarray, create: bool) -> None:
 
 @outline
 def read(lattice: Lattice, obs: np.ndarray, sums: Sums) -> None:
+    if lattice.head.used[0] < len(lattice.head.states):
+        return atoms.read(lattice.head, obs, sums)
     _cover(lattice, obs, False)
     totals = sums.weights.reshape(-1)
     weights, length = lattice.weights.reshape(-1), unsigned(len(totals))
@@ -93,6 +101,8 @@ def read(lattice: Lattice, obs: np.ndarray, sums: Sums) -> None:
 
 @outline
 def deposit(lattice: Lattice, obs: np.ndarray, place: np.ndarray, atom: np.ndarray) -> bool:
+    if lattice.head.used[0] < len(lattice.head.states):
+        atoms.deposit(lattice.head, obs, place, atom)
     _cover(lattice, obs, True)
     first, stop = (0, len(lattice.places)) if lattice.boxed else (int(place[0]), int(place[0]) + 1)
     for column in range(first, stop):
@@ -112,6 +122,7 @@ class LatticeStore:
 
     read, deposit = staticmethod(read), staticmethod(deposit)
     buffers = ("weights", "blocks")
+    weight_buffers = ("weights", "head_weights")
     spread = 0.5  # the share of the kernel's variance that depositing has already applied
 
     def __init__(self, smoothed: np.ndarray, actions: int, box: np.ndarray | None) -> None:
@@ -120,6 +131,7 @@ class LatticeStore:
         self.dimensions = int(smoothed.sum()) + (0 if box is None else box.shape[1])
         self.width, self.spacing = resolution(self.dimensions)
         self.nodes = self.width ** int(smoothed.sum())
+        self._head = atoms.AtomStore(None, atoms.UNDERFLOW, prefix="head_")
         self._spare = 2 ** int(smoothed.sum())
         self._low: np.ndarray = np.zeros(0) if box is None else box[0]
         extent = [] if box is None else box[1] - box[0]
@@ -128,7 +140,7 @@ class LatticeStore:
 
     def weights_needed(self, extent: np.ndarray) -> float:
         """To cover a box this many bandwidths wide on each smoothed axis."""
-        blocks = math.prod(float(length) / self.spacing / self.width + 2 for length in extent)
+        blocks = math.prod(float(length) / self.spacing / self.width + 1 for length in extent)
         return 2.0 * self.columns * self.nodes * max(blocks, 4 * self._spare)
 
     def clear(self, agent: Any) -> None:
@@ -136,6 +148,8 @@ class LatticeStore:
         agent.add_buffer("weights", np.zeros((rows, self.nodes, self.columns, 2)))
         agent.add_buffer("blocks", np.zeros((rows, len(self.smoothed)), dtype=np.int64))
         agent.add_buffer("used", np.zeros(1, dtype=np.int64))
+        follows_exact_rule = self.smoothed.all() and not self.boxed and not agent.sharpen
+        self._head.clear(agent, _HEAD_ATOMS if follows_exact_rule else 0)
 
     def _places(self) -> np.ndarray:
         nodes = np.indices(self._sides).reshape(len(self._sides), self.columns if self.boxed else 0).T
@@ -147,11 +161,20 @@ class LatticeStore:
         scratch = np.zeros(len(scale), dtype=np.int64), np.zeros(self._spare, dtype=np.int64)
         stencil = np.zeros(self.nodes), np.zeros((self.nodes, 2), dtype=np.uint32)
         shape = self.width, self.spacing, self.boxed, places
-        lattice = Lattice(index, agent.weights.numpy(), scale, *shape, *scratch, *stencil)
+        lattice = Lattice(
+            self._head.compiled(agent)[0], index, agent.weights.numpy(), scale, *shape, *scratch, *stencil
+        )
         return lattice, Sums(np.zeros((self.columns, 2)), places, np.array([self.columns]), 1.0)
 
+    def is_full(self, agent: Any) -> bool:
+        return int(agent.used) + self._spare > len(agent.blocks)
+
+    def positions(self, agent: Any) -> np.ndarray:
+        """Roughly where the data lies."""
+        return agent.blocks.numpy()[: int(agent.used)] * (self.width * self.spacing * agent.sigma.numpy())
+
     def attend(self, agent: Any) -> None:
-        if int(agent.used) + self._spare > len(agent.blocks):
+        if self.is_full(agent):
             rows = min(2 * len(agent.blocks), MAX_WEIGHTS // agent.weights[0].numel())
             if int(agent.used) + self._spare > rows:
                 raise InputError(
@@ -159,7 +182,7 @@ class LatticeStore:
                 )
             grow(agent, self.buffers, rows)
 
-    def atoms(self, agent: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def contents(self, agent: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The states, places and [atoms, 2] weights of the nodes that have any mass."""
         weights = agent.weights.numpy()[: int(agent.used)]
         block, node, column = np.nonzero((weights[..., MU] != 0) | (weights[..., NU] != 0))

@@ -7,12 +7,14 @@ A store holds the weights of mu and nu, each up to a running scale that the agen
     deposit(store, obs, place, atom): add an atom. A finite action's place is its index.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..jit import inline
+from ..jit import inline, native
 
 MU, NU = range(2)
 NEGLIGIBLE = 1e-280  # a smaller sum of weights says nothing
@@ -50,6 +52,28 @@ def add(weights: np.ndarray, share: float, atom: np.ndarray) -> None:
         target = min(max(target, atom[LOWEST]), atom[HIGHEST])
     weights[MU] += share * atom[MU_WEIGHT]
     weights[NU] += share * atom[NU_WEIGHT] * target
+
+
+class Moving(NamedTuple):
+    states: np.ndarray
+    places: np.ndarray
+    weights: np.ndarray
+
+
+@functools.cache
+def depositor(deposit: Callable[..., bool]) -> Callable[[Any, Any, int], int]:
+    @native
+    def deposit_from(agent: Any, atoms: Moving, start: int) -> int:
+        """Deposit atoms until the store must grow, and return the position reached."""
+        atom = agent.atom
+        for row in range(start, len(atoms.states)):
+            atom[MU_WEIGHT], atom[NU_WEIGHT] = atoms.weights[row, MU], atoms.weights[row, NU]
+            atom[TARGET], atom[SHARPEN] = 1.0, 0.0
+            if not deposit(agent.store, atoms.states[row], atoms.places[row], atom):
+                return row + 1
+        return len(atoms.states)
+
+    return deposit_from
 
 
 def grow(agent: Any, names: tuple[str, ...], rows: int) -> None:

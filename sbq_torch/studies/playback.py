@@ -15,7 +15,7 @@ from ..errors import InputError
 from ..files import replacing
 from ..imports import import_object
 from ..run_folder import RunFolder
-from ..settings import PYTHON_OBJECT
+from ..settings import PYTHON_OBJECT, is_python_object
 from ..streams import derive_seed
 from ..training.rollout import SEEDS
 
@@ -47,11 +47,15 @@ class SavedRun:
         functions = {
             name: import_object(value[PYTHON_OBJECT])
             for name, value in config["agent"]["settings"].items()
-            if isinstance(value, dict) and PYTHON_OBJECT in value and _is_local(value[PYTHON_OBJECT])
+            if is_python_object(value) and _is_local(value[PYTHON_OBJECT])
         }
         self.agent = load(path, **functions)
 
     def make_env(self, **settings: Any) -> gymnasium.Env:
+        stored = self.config["env"]
+        if "max_steps" in stored and self._env == stored["name"] and self._env in gymnasium.registry:
+            # It came straight from Gymnasium, so it must not get factors now.
+            return gymnasium.make(self._env, max_episode_steps=stored["max_steps"], **self._settings, **settings)
         return sbq_envs.make(self._env, **self._settings, **settings)
 
 

@@ -4,9 +4,10 @@ import collections
 import itertools
 import json
 import zlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -98,40 +99,60 @@ class Results:
         return rows
 
 
-def read_results(*roots: Path) -> Results:
-    """Read every run under these folders. Unfinished and damaged ones are named in `left_out`."""
-    found: dict[tuple[str, str, str], list[tuple[int, float, dict[str, list[float]]]]] = collections.defaultdict(list)
-    names: dict[tuple[str, str, str], tuple[str, str, Path]] = {}
+class _Kind(NamedTuple):
+    """Runs are pooled only if they agree on all of this."""
+
+    env_name: str
+    env: str
+    label: str
+    setup: str
+    steps: int
+    folder: Path | None  # of a study's seeds
+
+
+def _kind(path: Path, config: dict[str, Any], steps: int) -> _Kind:
+    agent, in_study = config["agent"], path.name == f"seed-{config['seed']}"
+    setup = json.dumps([agent["class"], agent["settings"] | {"seed": None}, config["evaluation"]], sort_keys=True)
+    env = json.dumps({key: value for key, value in config["env"].items() if key != "name"}, sort_keys=True)
+    label = path.parent.name if in_study else agent["class"].partition(":")[2]
+    return _Kind(config["env"]["name"], env, label, setup, steps, path.parent if in_study else None)
+
+
+def _names(kind: _Kind, path: Path, kinds: Collection[_Kind]) -> tuple[str, str]:
+    """The environment's and agent's names, with whatever tells them apart from like-named ones."""
+    same_task = [other for other in kinds if other.env_name == kind.env_name]
+    env = f"{kind.env_name} {kind.env}" if any(other.env != kind.env for other in same_task) else kind.env_name
+    rivals = [other for other in same_task if (other.env, other.label) == (kind.env, kind.label) and other != kind]
+    if not rivals:
+        return env, kind.label
+    return (
+        env,
+        f"{kind.label} ({path if any(other.steps == kind.steps for other in rivals) else f'{kind.steps:,} steps'})",
+    )
+
+
+def read_results(root: Path) -> Results:
+    """Read every run under a folder. Unfinished and damaged ones are named in `left_out`."""
+    found: dict[_Kind, list[tuple[int, Path, float, dict[str, list[float]]]]] = collections.defaultdict(list)
     left_out = {}
-    for path in sorted({config.parent for root in roots for config in root.rglob("config.json")}):
+    for path in sorted(config.parent for config in root.rglob("config.json")):
         folder = RunFolder(path)
         try:
             config, status, columns = folder.config() or {}, folder.status(), folder.columns()
             if not (status["finished"] and columns):
                 raise InputError(f"unfinished, at step {int(columns.get('step', [0])[-1]):,}")
-            agent = config["agent"]
-            in_study = path.name == f"seed-{config['seed']}"
-            settings = json.dumps({**agent["settings"], "seed": None}, sort_keys=True)
-            key = (json.dumps(config["env"], sort_keys=True), agent["class"] + settings, str(path.parent) * in_study)
-            found[key].append((config["seed"], status["cpu_seconds"], columns))
+            run = (config["seed"], path, status["cpu_seconds"], columns)
+            found[_kind(path, config, status["steps"])].append(run)
         except (InputError, LookupError, TypeError) as error:
             left_out[str(path)] = str(error) if isinstance(error, InputError) else "its config.json is incomplete"
-            continue
-        label = path.parent.name if in_study else agent["class"].partition(":")[2]
-        names.setdefault(key, (config["env"]["name"], label, path))
     if not found:
         reason = next((f" ({path}: {why})" for path, why in left_out.items()), "")
-        raise InputError(f"there are no finished runs under {', '.join(map(str, roots))}{reason}")
+        raise InputError(f"there are no finished runs under {root}{reason}")
 
     groups = []
-    for key, runs in found.items():
-        env, agent, path = names[key]
-        # Runs with different settings are never pooled, so like names must be told apart.
-        if any(other[0] != key[0] and names[other][0] == env for other in names):
-            env = f"{env} {json.dumps({name: value for name, value in json.loads(key[0]).items() if name != 'name'})}"
-        if any(other != key and other[0] == key[0] and names[other][1] == agent for other in names):
-            agent = f"{agent} ({path})"
-        seeds, seconds, tables = zip(*sorted(runs, key=lambda run: run[0]), strict=True)
+    for kind, runs in found.items():
+        seeds, paths, seconds, tables = zip(*sorted(runs), strict=True)
+        env, agent = _names(kind, paths[0], found)
         groups.append(
             Group(env, agent, list(seeds), list(seconds), Curves(tables, zlib.crc32(f"{env}{agent}".encode())))
         )

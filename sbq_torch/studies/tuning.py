@@ -21,6 +21,7 @@ from ..run_folder import RunFolder
 from ..settings import first_difference, plain
 from ..training.environments import model_of
 from .curves import Curves, mean_height, steps_to_target
+from .overrides import read_settings
 from .plan import FIRST_TUNING_SEED, Run, folder_name, plan_pairs
 from .progress import progress_bar
 from .workers import Task, run_tasks
@@ -188,7 +189,8 @@ def tune(
     with run_tasks(tasks, jobs, scheduler) as ends, progress_bar(trials * len(searches), poll, progress):
         outcomes = dict(ends)
 
-    tuned: dict[str, Any] = {}
+    path = Path(out, "tuned.toml")
+    tuned = read_settings(path) if path.exists() else {}  # other searches may share this folder
     failures = {}
     for position, ((env, label), runs) in enumerate(by_search.items()):
         result, error = outcomes[position]
@@ -199,7 +201,5 @@ def tune(
         settings = {key: value for key, value in plain(result | runs[0].agent_settings).items() if value is not None}
         (tuned if shared else tuned.setdefault(env, {}))[label] = settings
     if tuned:
-        write_text(
-            Path(out, "tuned.toml"), f"# sbq tune: {trials} trials of {seeds} seeds each.\n\n{tomli_w.dumps(tuned)}"
-        )
+        write_text(path, tomli_w.dumps(tuned))
     return failures

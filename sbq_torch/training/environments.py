@@ -2,13 +2,14 @@
 
 import copy
 import hashlib
+import inspect
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from ..agents.base import Agent
-from ..compiled_env import CompiledEnv
+from ..compiled_env import NEUTRAL_WRAPPERS, CompiledEnv
 from ..errors import InputError
 from ..settings import plain
 from ..solver import DEFAULT_CAP, FiniteModel, ScoreRange
@@ -67,17 +68,30 @@ def score_range_of(env: gymnasium.Env, max_steps: int) -> ScoreRange | None:
 
 
 def describe_env(env: Any) -> dict[str, Any]:
-    """Enough to tell two environments apart, and to make this one again if it came from `sbq_envs.make`."""
-    if hasattr(env, "recipe"):
-        return plain(env.recipe)
-    inner, spec = env.unwrapped, env.spec
+    """Enough to tell two environments apart, and to make this one again if it has a name and no wrappers."""
+    wrappers, cap = [], episode_cap(env)
+    while isinstance(env, gymnasium.Wrapper) and not hasattr(env, "recipe"):
+        if type(env) not in NEUTRAL_WRAPPERS:
+            wrappers.append({"name": type(env).__qualname__, "settings": _arguments(env)})
+        env = env.env
+    if hasattr(env, "recipe"):  # from `sbq_envs.make`
+        return plain(env.recipe | ({"wrappers": wrappers, "max_steps": cap} if wrappers else {}))
+    settings = env.spec.kwargs if env.spec else _arguments(env)
     description = {
-        "name": spec.id if spec else type(inner).__qualname__,
-        "settings": {key: value for key, value in spec.kwargs.items() if key != "render_mode"} if spec else {},
-        "wrappers": {wrapper.name: wrapper.kwargs for wrapper in spec.additional_wrappers} if spec else {},
-        "max_steps": episode_cap(env),
+        "name": env.spec.id if env.spec else type(env).__qualname__,
+        "settings": {key: value for key, value in settings.items() if key != "render_mode"},
+        "wrappers": wrappers,
+        "max_steps": cap,
     }
-    if isinstance(inner, CompiledEnv):
+    if isinstance(env, CompiledEnv):
         with np.printoptions(threshold=2**62):
-            description["params"] = hashlib.sha256(repr(inner.params).encode()).hexdigest()[:16]
+            description["params"] = hashlib.sha256(repr(env.params).encode()).hexdigest()[:16]
     return plain(description)
+
+
+def _arguments(env: Any) -> dict[str, Any]:
+    """The constructor's arguments, where Gymnasium recorded them or attributes of the same names hold them."""
+    names = inspect.signature(type(env).__init__).parameters
+    return getattr(env, "_saved_kwargs", None) or {
+        name: vars(env)[name] for name in names if name in vars(env) and name != "env"
+    }

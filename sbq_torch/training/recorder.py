@@ -31,14 +31,14 @@ class Recorder:
         return read_checkpoint(self.folder.checkpoint) if self._stamp else None
 
     @contextlib.contextmanager
-    def writing(self, rows: list[dict[str, float]], first_step: int, last_step: int) -> Iterator[None]:
+    def writing(self, rows: list[dict[str, float]], steps: int, cpu_seconds: float, last_step: int) -> Iterator[None]:
+        first_step = int(rows[-1]["step"]) + 1 if rows else 0
         with self.folder.locked():
             self.folder.check(self._config)
             if self._checkpoint_stamp() != self._stamp:
                 raise RunInUseError(f"another trainer has since written {self.folder.path}; build a new Trainer")
             self.folder.write_config(self._config | {"steps": last_step})
-            status = self.folder.status()
-            self.folder.write_status(status["steps"], status["cpu_seconds"], finished=False)
+            self.folder.write_status(steps, cpu_seconds, finished=False)
             if rows:
                 self.folder.write_rows(rows)
             with contextlib.closing(EventLog(self.folder.path, first_step)) as self._events:

@@ -20,7 +20,7 @@ from ..errors import InputError
 from ..intrinsics import assume
 from ..jit import inline, native
 from ..packing import Packed
-from ..spaces import within, within_integers
+from ..spaces import round_to, within, within_integers
 
 NO_LIMIT = 2**62
 _SLICE_SECONDS = 0.05  # Ctrl-C waits for a compiled slice to end
@@ -63,10 +63,27 @@ class _Stage(NamedTuple):
     world: Any
     limits: np.ndarray
     action_limits: np.ndarray
+    action_precision: np.ndarray
     progress: np.ndarray
     history: np.ndarray
     obs: np.ndarray
     spare: np.ndarray
+
+
+class _Shape(NamedTuple):
+    """What a compiled loop is specialised to."""
+
+    actions: int  # 0 for a Box
+    axes: int
+    state_size: int
+    whole: bool  # whether observations are passed as integers, which are quicker to check and index
+    rounds: bool
+
+
+@inline
+def _accept_box_action(env: _Stage, action: np.ndarray) -> bool:
+    round_to(env.action_precision, action)
+    return within(env.action_limits, action)
 
 
 class _Invalid(Exception):
@@ -74,10 +91,11 @@ class _Invalid(Exception):
 
 
 @functools.cache
-def _compiled_loop(dynamics: Dynamics, rules: Rules, actions: int, axes: int, state_size: int, whole: bool) -> Callable:
-    begin, advance = episodic(dynamics)
+def _compiled_loop(dynamics: Dynamics, rules: Rules, shape: _Shape) -> Callable:
+    actions, axes, state_size, whole, rounds = shape
+    begin, advance = episodic(dynamics, rounds)
     learn, valid = rules.update, within_integers if whole else within
-    allowed = inline(lambda _, action: 0 <= action < actions) if actions else within
+    allowed = inline(lambda _, action: 0 <= action < actions) if actions else _accept_box_action
 
     # Either side may be a user's code, and compiled code has no bounds checks, so nothing is taken on trust.
     @inline
@@ -89,7 +107,7 @@ def _compiled_loop(dynamics: Dynamics, rules: Rules, actions: int, axes: int, st
 
     @inline
     def step(env: Any, action: Any, obs: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
-        if not allowed(env.action_limits, action):
+        if not allowed(env, action):
             raise _Invalid("action")
         reward, terminated, truncated = advance(env.world, action, obs)
         if not valid(env.limits, obs):
@@ -197,16 +215,19 @@ class Rollout:
 
     def _run_compiled(self, agent: Any, env: Any) -> None:
         record = np.array([tuple(vars(self.progress).values())], dtype=_PROGRESS)
-        whole = bool(env.axes.discrete.all() and env.state.dtype.kind != "f")  # integers are quicker to check and index
+        whole = bool(env.axes.discrete.all() and env.state.dtype.kind != "f")
         limits = env.axes.limits.astype(np.int64) if whole else env.axes.limits
         pair = np.empty((2, env.axes.size), dtype=limits.dtype)
         pair[:] = np.where(env.axes.discrete, env.axes.low, 0.0)
         if self.progress.running:
             env.axes.write(self._obs, pair[0])
-        sizes = len(agent.policy.values), env.axes.size, len(env.state)
-        stage = Packed(_Stage(env.world.value, limits, env.actions.axes.limits, record, self.history, *pair))
+        shape, actions = (
+            _Shape(env.actions.count, env.axes.size, len(env.state), whole, env.axes.rounds),
+            env.actions.axes,
+        )
+        stage = Packed(_Stage(env.world.value, limits, actions.limits, actions.precision, record, self.history, *pair))
         try:
-            _compiled_loop(env.dynamics, agent.rules, *sizes, whole)(stage, agent.bound.state)
+            _compiled_loop(env.dynamics, agent.rules, shape)(stage, agent.bound.state)
         except _Invalid as error:
             env.axes.check(pair[:1].astype(float)), env.axes.check(pair[1:].astype(float))
             if error.args == ("action",):

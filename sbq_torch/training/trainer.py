@@ -6,11 +6,13 @@ import functools
 import os
 import time
 import warnings
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import gymnasium
+import numpy as np
 import torch
 
 from ..agents.base import Agent
@@ -24,6 +26,15 @@ from .rollout import Rollout
 
 _MAX_SOLVED_GAMMA = 0.999
 _TAGS = {"mean_return": "mean_reward", "std_return": "std_reward", "mean_length": "mean_ep_length"}
+
+
+def _digest(state: dict[str, Any]) -> int:
+    """Of what an agent has learned. Its random streams are left out, since acting moves them."""
+    digest = 0
+    for name, tensor in sorted(state.items()):
+        if not name.endswith(("streams", "_extra_state")):
+            digest = zlib.crc32(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy(), digest)
+    return digest
 
 
 class Trainer:
@@ -77,6 +88,7 @@ class Trainer:
             from .recorder import Recorder  # TensorBoard is slow to import
 
             self._recorder = Recorder(Path(run_dir), self.config())
+            self._first_state = _digest(agent.state_dict()) if agent.steps else None
             if saved := self._recorder.saved():
                 self._resume(saved, run_dir)
 
@@ -109,7 +121,7 @@ class Trainer:
             history.pop()  # it was there only to close a shorter run
         writing: Any = contextlib.nullcontext()
         if self._recorder:
-            writing = self._recorder.writing(history, int(history[-1]["step"]) + 1 if history else 0, last)
+            writing = self._recorder.writing(history, self.steps, self.cpu_seconds, last)
         with deferring_interrupts(self._rollout.progress), writing:
             try:
                 self._train_until(last)
@@ -130,7 +142,8 @@ class Trainer:
             if self.steps in (point, last):
                 self._record(final=self.steps == last)
                 point = self.protocol.next_point(self.steps + 1) if self._evaluates else last
-            if False in [callback(self) for callback in self.callbacks] or self.steps == last:
+            answers = [callback(self) for callback in self.callbacks]
+            if any(answer is False or answer is np.False_ for answer in answers) or self.steps == last:
                 return self._record(final=True)
             honour_interrupt()
             if time.monotonic() - saved_at > self._checkpoint_seconds:
@@ -172,14 +185,18 @@ class Trainer:
     def _save(self, finished: bool) -> None:
         if self._recorder:
             state = {"rollout": self._rollout.snapshot(), "history": self.history, "cpu_seconds": self.cpu_seconds}
-            self._recorder.save(self.agent, state, finished)
+            self._recorder.save(self.agent, state | {"first_state": self._first_state}, finished)
 
     def _resume(self, saved: dict[str, Any], run_dir: Any) -> None:
-        ours, theirs = self.agent.state_dict(), saved["agent"]["state"]
-        same = ours.keys() == theirs.keys() and all(torch.equal(ours[key].cpu(), theirs[key]) for key in ours)
-        if "trainer" not in saved or (self.agent.steps and not same):
+        if "trainer" not in saved:
+            raise InputError(f"{run_dir} holds an agent but no run; choose another folder")
+        if self._first_state not in (None, saved["trainer"]["first_state"], _digest(saved["agent"]["state"])):
             raise InputError(f"resuming {run_dir} would discard what this agent has learned; choose another folder")
+        own_changes = dict(self.agent.changed_settings) if self.agent.steps else {}
         self.agent.restore(saved["agent"])
+        for name, value in own_changes.items():
+            setattr(self.agent, name, value)
+        self._first_state = saved["trainer"]["first_state"]
         self.history, self.cpu_seconds = saved["trainer"]["history"], saved["trainer"]["cpu_seconds"]
         if not self._rollout.restore(saved["trainer"]["rollout"]):
             warnings.warn(
