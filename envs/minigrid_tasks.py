@@ -110,19 +110,20 @@ class FactoredMiniGrid(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs)
         self.observation_space = spaces.MultiDiscrete([inner.height, inner.width, 4, *sizes])
         self._moves = dict(enumerate(_ACTIONS[: 3 if self._read_layout else 5]))
         self.action_space = spaces.Discrete(len(self._moves))
-        self._layout: list[int] | None = None
+        self._factors: Any = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         _, info = self.env.reset(seed=seed, options=options)
         if self._read_layout:
-            self._layout = self._read_layout(self.env)
+            layout = self._read_layout(self.env)
         else:
             self._door, *door = _find(self.env, "door")
-            self._layout = [0, 1, *_find(self.env, "key")[1:], *door]
+            layout = [0, 1, *_find(self.env, "key")[1:], *door]
+        self._factors = np.array([0, 0, 0, *layout], dtype=np.int64)
         return self._observe(self.env), info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        if self._layout is None:
+        if self._factors is None:
             raise gymnasium.error.ResetNeeded("call reset before step")
         move = self._moves.get(action if type(action) is int else np.asarray(action).item())
         if move is None:
@@ -130,11 +131,13 @@ class FactoredMiniGrid(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs)
         env: Any = self.env
         _, reward, terminated, truncated, info = env.step(move)
         if move > Actions.forward and env.carrying:
-            self._layout[:4] = 1, 1 + self._door.is_open, env.height, env.width
+            self._factors[3:7] = 1, 1 + self._door.is_open, env.height, env.width
         return self._observe(env), float(reward), terminated, truncated, info
 
     def _observe(self, env: Any) -> np.ndarray:
-        return np.array([env.agent_pos[1], env.agent_pos[0], env.agent_dir, *self._layout], dtype=np.int64)  # type: ignore[misc]
+        factors = self._factors
+        (factors[1], factors[0]), factors[2] = env.agent_pos, env.agent_dir
+        return factors.copy()
 
 
 class _PaperTask(FactoredMiniGrid):

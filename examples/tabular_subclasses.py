@@ -8,7 +8,8 @@ class ExpectedSarsa(QLearning):
     def update(self, obs, action, reward, next_obs, terminated):
         row, next_row, column = self.row(obs), self.row(next_obs), self.actions.code(action)
         q, epsilon = self.tables.q, self.epsilon(self.steps)
-        future = 0.0 if terminated else (1 - epsilon) * q[next_row].max() + epsilon * q[next_row].mean()
+        values = q[next_row].tolist()  # for a few numbers, quicker than NumPy
+        future = 0.0 if terminated else (1 - epsilon) * max(values) + epsilon * sum(values) / len(values)
         q[row, column] += self.visit(row, column) * (reward + self.gamma * future - q[row, column])
 
 

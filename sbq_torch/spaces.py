@@ -127,6 +127,7 @@ class Axes:
         self._cuts = np.cumsum([0, *sizes])
         self._plain = not self._leaves[0][0]
         self._scalar = isinstance(space, spaces.Discrete)
+        self._integers = range(int(self.low[0]), int(self.high[0]) + 1) if self._scalar else ()
         self._row_shape = space.shape if space.shape == (self.size,) else None
 
     def write(self, value: Any, out: np.ndarray) -> None:
@@ -149,6 +150,11 @@ class Axes:
         self.write(value, out)
         self.check(out[None])
         return out
+
+    def require(self, value: Any) -> None:
+        """Refuse a value outside the space."""
+        if type(value) is not int or value not in self._integers:
+            self.vector(value)
 
     def matrix(self, batch: Any) -> np.ndarray:
         """Return a batch as a [rows, axes] array, with shapes checked but not ranges.

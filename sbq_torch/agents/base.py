@@ -53,12 +53,12 @@ def _checked_and_counted(update: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(update)
     def wrapper(self: Agent, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any) -> Any:
-        self.axes.vector(obs), self.axes.vector(next_obs), self.actions.code(action)
+        self.axes.require(obs), self.axes.require(next_obs), self.actions.code(action)
         finite_reward(reward), truth(terminated)
-        before = self.steps
+        before = self.policy.steps.item()
         result = update(self, obs, action, reward, next_obs, terminated)
-        if self.steps == before:
-            self.policy.steps[0] += 1
+        if self.policy.steps.item() == before:
+            self.policy.steps[0] = before + 1
         return result
 
     wrapper.checks_and_counts = wrapper  # type: ignore[attr-defined]

@@ -150,7 +150,7 @@ class CompiledAgent(Agent):
             return super().act(obs, explore)
         self.axes.write(obs, bound.obs)
         if not bound.entry.act(bound.call, bool(explore)):
-            self.axes.vector(obs)  # names the fault
+            self.axes.require(obs)  # names the fault
         return self.actions.action(bound.action[0])
 
     def update(self, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool) -> None:
@@ -163,7 +163,7 @@ class CompiledAgent(Agent):
         if status == _NEEDS_ATTENTION:
             self.attend()
         elif status == _REFUSED:
-            self.axes.vector(obs), self.axes.vector(next_obs)  # one of these names the fault
+            self.axes.require(obs), self.axes.require(next_obs)  # one of these names the fault
 
     update.checks_and_counts = update  # type: ignore[attr-defined]
 

@@ -120,7 +120,7 @@ class DQN(Agent):
 
     def act(self, obs: Any, explore: bool = True) -> Any:
         if explore and self.steps < self.learning_starts and not callable(self.exploration):
-            self.axes.vector(obs)
+            self.axes.require(obs)
             return self.actions.action(self.rng.integers(self.actions.count))
         return super().act(obs, explore)
 

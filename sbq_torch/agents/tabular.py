@@ -1,6 +1,7 @@
 """What the tabular agents share: tables with a row per state seen, visit counts and the step size."""
 
 import functools
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from ..jit import inline, native
 from ..packing import Packed
 from ..schedules import Schedule, as_schedule, by_visits, linear, value_at
 from ..settings import Setting, unchecked
+from ..spaces import within
 from ..state_index import SPARE_ROWS, Index, build_index, find_or_insert, find_rows
 from . import health
 from .compiled import CompiledAgent
@@ -52,6 +54,23 @@ def _step_size(name: str, value: Any) -> Schedule | None:
     schedule = as_schedule(name, value, 1, per_pair=True)
     number(name, schedule.start, 0, 1, above=True)
     return schedule
+
+
+@functools.cache
+def _row_finder(locate: Callable[[Any, np.ndarray], int]) -> Callable[[Any], tuple[int, bool]]:
+    @native
+    def find_row(call: Any) -> tuple[int, bool]:
+        row, index = locate(call.agent, call.obs) if within(call.limits, call.obs) else -1, call.agent.table.directory
+        return row, index.used[0] <= index.row_limit
+
+    return find_row
+
+
+@native
+def _visit(agent: Any, row: int, action: int) -> float:
+    if not (0 <= row < len(agent.table.q) and 0 <= action < len(agent.policy.values)):
+        raise IndexError("visit needs a row from `row` and an index from `actions.code`")
+    return count_visit(agent.table, agent.policy.steps[0], row, action)
 
 
 class TabularAgent(CompiledAgent):
@@ -111,13 +130,18 @@ class TabularAgent(CompiledAgent):
 
     def row(self, obs: Any) -> int:
         """The row of an observation, which gets one now if it is new."""
-        row = native(self.locate)(self.bound.state, self.axes.vector(obs))
-        self.reserve()
+        bound = self.bound
+        self.axes.write(obs, bound.obs)
+        row, has_room = _row_finder(self.locate)(bound.call)
+        if row < 0:
+            self.axes.require(obs)  # names the fault
+        if not has_room:
+            self.reserve()
         return row
 
     def visit(self, row: int, action: int) -> float:
         """Count a visit to a row and an action's index, and return the step size for it."""
-        return count_visit(self.bound.state.value.table, self.steps, row, action)
+        return _visit(self.bound.state, row, action)
 
     def lookup(self, name: str, obs: Any) -> torch.Tensor:
         """Copy a table's rows for a batch of observations. States never seen get the table's initial fill."""

@@ -251,7 +251,7 @@ class Rollout:
             if not trusted:
                 action = agent.actions.action(agent.actions.code(action))
             if record:
-                actions.append(own_copy(action))
+                actions.append(action if type(action) is int else own_copy(action))
             return next_outcome(env, action)
 
         def act(agent: Agent, obs: Any, explore: bool) -> Any:
