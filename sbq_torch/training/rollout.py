@@ -166,7 +166,7 @@ class Rollout:
         self.progress.seed, self.progress.cap = seed % SEEDS, cap
         self.progress.learning, self.progress.episode_limit = episodes is None, episodes or NO_LIMIT
         self.history = np.zeros((episodes or 100, 2))
-        self._slice = 4096 if self.compiled else 64
+        self._slice = 4096 if self.compiled else 4
         self._obs: Any = None
         self._actions: list[Any] = []  # of the present episode, to replay it on resuming
         self._world: list[np.ndarray] = []  # or a compiled environment's own arrays
@@ -221,10 +221,8 @@ class Rollout:
         pair[:] = np.where(env.axes.discrete, env.axes.low, 0.0)
         if self.progress.running:
             env.axes.write(self._obs, pair[0])
-        shape, actions = (
-            _Shape(env.actions.count, env.axes.size, len(env.state), whole, env.axes.rounds),
-            env.actions.axes,
-        )
+        shape = _Shape(env.actions.count, env.axes.size, len(env.state), whole, env.axes.rounds)
+        actions = env.actions.axes
         stage = Packed(_Stage(env.world.value, limits, actions.limits, actions.precision, record, self.history, *pair))
         try:
             _compiled_loop(env.dynamics, agent.rules, shape)(stage, agent.bound.state)

@@ -32,7 +32,7 @@ def _digest(state: dict[str, Any]) -> int:
     """Of what an agent has learned. Its random streams are left out, since acting moves them."""
     digest = 0
     for name, tensor in sorted(state.items()):
-        if not name.endswith(("streams", "_extra_state")):
+        if torch.is_tensor(tensor) and not name.endswith(("streams", "_extra_state")):
             digest = zlib.crc32(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy(), digest)
     return digest
 
