@@ -66,3 +66,7 @@ def test_merging_ends_once_the_states_are_well_visited():
 def test_scrambled_labels_still_give_the_optimal_policy():
     env = variants.permuted("taxi")
     assert env.finite_model().greedy_return(trained(AdaptiveSBQ, env, 60_000)) > 7.5
+
+
+def test_scrambled_labels_are_not_taken_for_noise():
+    assert not trained(AdaptiveSBQ, variants.permuted("lights-out"), 30_000).redrawn.any()

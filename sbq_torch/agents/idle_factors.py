@@ -20,6 +20,7 @@ _SIGNIFICANT = 3.0  # standard deviations
 _MAX_NOISE = 0.3  # beyond this share of conflicting revisits, a factor's effect could not be told from chance
 _NOISY_REWARDS = 0.5  # the least share of conflicts expected, once any pair's reward has been seen to vary
 _MAX_CANDIDATES = 12
+_ORDERLY = 0.2  # how far from chance the share of steps that change a factor must be
 _ENOUGH_STEPS = 50
 _MAX_VISITS = 2**20
 
@@ -83,8 +84,9 @@ def redrawn_factors(tries: np.ndarray, changes: np.ndarray, sizes: np.ndarray) -
     each = np.abs(changes - chance * tries) <= 4.5 * np.sqrt(chance * (1 - chance) * tries)
     overall = np.abs(changes.sum(axis=0) - chance * tries.sum()) <= 4.5 * np.sqrt(chance * (1 - chance) * tries.sum())
     redrawn = each.all(axis=0) & overall & (sizes > 1) & (tries.sum() >= _ENOUGH_STEPS)
-    # If nothing else ever moves, this is a scrambled state and not noise beside one.
-    return redrawn & changes[:, ~redrawn].any()
+    # Unless some other factor moves in a clearly orderly way, this is a scrambled state and not noise beside one.
+    rates = changes.sum(axis=0) / tries.sum()
+    return redrawn & (~redrawn & (rates > 0) & (np.abs(rates - chance) > _ORDERLY)).any()
 
 
 def idle_factors(evidence: Evidence, candidates: np.ndarray) -> np.ndarray:
