@@ -4,6 +4,7 @@ An observation becomes a float64 vector with one entry per axis. A finite action
 continuous action a float64 vector. Compiled code sees nothing else.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -271,6 +272,9 @@ class Actions:
         """Return the checked code of an action that `env.step` accepts."""
         if self._first is not None and type(action) is int and 0 <= action - self._first < self.count:
             return action - self._first
+        is_row = self.count and type(action) is np.ndarray and self.space.shape == action.shape == (action.size,)
+        if is_row and (known := self._codes.get(tuple(action.tolist()))) is not None:
+            return known
         code = self._encode(self.axes.vector(action)[None])[0]
         return code if self.continuous else int(code)
 
@@ -284,7 +288,15 @@ class Actions:
         """Return the action that a code stands for."""
         if self._first is not None:
             return int(code) + self._first
-        return self.axes.value(self.vectors(code))
+        return self.axes.value(code if self.continuous else self._listed[code])
+
+    @functools.cached_property
+    def _listed(self) -> np.ndarray:
+        return self.vectors(np.arange(self.count))
+
+    @functools.cached_property
+    def _codes(self) -> dict[tuple[float, ...], int]:
+        return {tuple(vector): code for code, vector in enumerate(self._listed.tolist())}
 
     def vectors(self, codes: Any) -> np.ndarray:
         """Return codes as vectors, with one more dimension for the action's axes."""
