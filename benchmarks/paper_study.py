@@ -29,19 +29,23 @@ TUNING_STEPS = {
 TASKS = list(TUNING_STEPS)
 AS_TABLES = {"doorkey": {"env.compiled": True}, "lavagap": {"env.compiled": True}}  # the same MDPs, for tuning
 TRIALS, TUNING_SEEDS = 96, 3
+MORE_TRIALS = {"danger-maze": 192}  # for every tabular agent, since 96 left Q-learning short of its best here
 DQN_TRIALS, DQN_TUNING_STEPS, DQN_STEPS = 6, 20_000, 50_000
 SHORT_BUDGETS = {"network-routing": 20_000, "doorkey": 30_000}
 
 
-def tune_tabular(out, jobs, agents=("q-learning", "sbq", "adaptive-sbq")):
+def tune_tabular(out, jobs):
+    agents = ("q-learning", "sbq", "adaptive-sbq")
     for task, steps in TUNING_STEPS.items():
         options = {"steps": steps, "settings": AS_TABLES.get(task, {}), "eval_episodes": 50}
-        tune(task, agents, out / "tuning" / task, trials=TRIALS, seeds=TUNING_SEEDS, jobs=jobs, **options)
+        trials = MORE_TRIALS.get(task, TRIALS)
+        tune(task, agents, out / "tuning" / task, trials=trials, seeds=TUNING_SEEDS, jobs=jobs, **options)
 
 
 def tune_dqn(out, jobs):
     options = {"steps": DQN_TUNING_STEPS, "settings": AS_TABLES, "eval_every": 2000, "eval_episodes": 30}
-    tune(TASKS, "dqn", out / "tuning" / "dqn", trials=DQN_TRIALS, seeds=1, jobs=jobs, **options)
+    tune(TASKS, "dqn", out / "tuning" / "dqn", trials=MORE_TRIALS = {"danger-maze": 192}  # for every tabular agent, since 96 left Q-learning short of its best here
+DQN_TRIALS, seeds=1, jobs=jobs, **options)
 
 
 def ship(out, _jobs):

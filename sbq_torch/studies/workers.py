@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import math
 import os
 import signal
 import sys
@@ -91,6 +92,10 @@ def _start_worker(lifeline: Any) -> None:
         time.sleep(_GRACE_SECONDS)
         os._exit(1)
 
+    from joblib.externals.loky import process_executor
+
+    # loky would take compiled code for a memory leak, and restart the worker to compile it all again.
+    process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
 
