@@ -44,8 +44,7 @@ def tune_tabular(out, jobs):
 
 def tune_dqn(out, jobs):
     options = {"steps": DQN_TUNING_STEPS, "settings": AS_TABLES, "eval_every": 2000, "eval_episodes": 30}
-    tune(TASKS, "dqn", out / "tuning" / "dqn", trials=MORE_TRIALS = {"danger-maze": 192}  # for every tabular agent, since 96 left Q-learning short of its best here
-DQN_TRIALS, seeds=1, jobs=jobs, **options)
+    tune(TASKS, "dqn", out / "tuning" / "dqn", trials=DQN_TRIALS, seeds=1, jobs=jobs, **options)
 
 
 def ship(out, _jobs):
