@@ -29,7 +29,7 @@ TUNING_STEPS = {
 TASKS = list(TUNING_STEPS)
 AS_TABLES = {"doorkey": {"env.compiled": True}, "lavagap": {"env.compiled": True}}  # the same MDPs, for tuning
 TRIALS, TUNING_SEEDS = 96, 3
-MORE_TRIALS = {"danger-maze": 192}  # for every tabular agent, since 96 left Q-learning short of its best here
+MORE_TRIALS = {"danger-maze": 192}  # for every tabular agent; Q-learning is hardest to tune here
 DQN_TRIALS, DQN_TUNING_STEPS, DQN_STEPS = 6, 20_000, 50_000
 SHORT_BUDGETS = {"network-routing": 20_000, "doorkey": 30_000}
 
