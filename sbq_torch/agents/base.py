@@ -53,8 +53,9 @@ def _checked_and_counted(update: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(update)
     def wrapper(self: Agent, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any) -> Any:
-        self.axes.require(obs), self.axes.require(next_obs), self.actions.code(action)
-        finite_reward(reward), truth(terminated)
+        self.axes.require(obs)
+        self.axes.require(next_obs)
+        self.actions.code(action), finite_reward(reward), truth(terminated)
         before = self.policy.steps.item()
         result = update(self, obs, action, reward, next_obs, terminated)
         if self.policy.steps.item() == before:

@@ -163,7 +163,8 @@ class CompiledAgent(Agent):
         if status == _NEEDS_ATTENTION:
             self.attend()
         elif status == _REFUSED:
-            self.axes.require(obs), self.axes.require(next_obs)  # one of these names the fault
+            self.axes.require(obs)  # one of these two names the fault
+            self.axes.require(next_obs)
 
     update.checks_and_counts = update  # type: ignore[attr-defined]
 

@@ -33,7 +33,7 @@ def _digest(state: dict[str, Any]) -> int:
     digest = 0
     for name, tensor in sorted(state.items()):
         if torch.is_tensor(tensor) and not name.endswith(("streams", "_extra_state")):
-            digest = zlib.crc32(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy(), digest)
+            digest = zlib.crc32(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data, digest)
     return digest
 
 
