@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from sbq_torch.compiled_env import CompiledEnv, Dynamics
 from sbq_torch.errors import number
 from sbq_torch.jit import inline
 from sbq_torch.streams import uniform
+from sbq_torch.tasks.compiled import CompiledEnv, Dynamics
 
 from . import drawing
 

@@ -1,16 +1,19 @@
 """Environments by name."""
 
 import difflib
+import importlib
 import pkgutil
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
+import numpy as np
+from gymnasium.envs.toy_text.frozen_lake import generate_random_map
 
-from sbq_torch.errors import InputError, one_of
-from sbq_torch.imports import import_object
-from sbq_torch.settings import defaults_of
+from sbq_torch.errors import InputError, one_of, whole
+from sbq_torch.settings.declared import defaults_of
+from sbq_torch.settings.imports import import_object, is_import_path
 
 from .toy_text import as_table_if_possible, with_factors
 
@@ -65,38 +68,43 @@ def make(name: str, **settings: Any) -> gymnasium.Env:
     elif is_import_path(name):
         env = _factored(_call(name, import_object(name), **settings))
     else:
+        if name.startswith("FrozenLake") and settings.get("map_name", "") is None and settings.get("desc") is None:
+            # Drawn here, so that the recipe holds it, and from the generator that studies seed.
+            settings["desc"] = generate_random_map(seed=np.random.randint(2**31))  # noqa: NPY002
         env = _factored(as_table_if_possible(_registered(name, settings)))
     env.recipe = {"name": name, "settings": {key: value for key, value in settings.items() if key != "render_mode"}}
     return env
 
 
-def is_import_path(name: str) -> bool:
-    """Whether a name is `module:callable`, as opposed to Gymnasium's `module:Id-v0`."""
-    return all(part.isidentifier() for part in name.partition(":")[2].split("."))
-
-
 def _call(name: str, factory: Any, /, *args: Any, **settings: Any) -> gymnasium.Env:
     try:
         env = factory(*args, **settings)
-    except (TypeError, ValueError, KeyError, AssertionError, gymnasium.error.Error) as error:
+    except (TypeError, ValueError, KeyError, AssertionError, ImportError, gymnasium.error.Error) as error:
         raise InputError(f"cannot make {name} with settings {settings} ({type(error).__name__}: {error})") from error
     if not isinstance(env, gymnasium.Env):
         raise InputError(f"{name} must return one gymnasium.Env (not a vector or old Gym one), not {env!r:.60}")
     return env
 
 
+def is_registered(gym_id: str) -> bool:
+    if gym_id.startswith(("MiniGrid-", "BabyAI-")):
+        importlib.import_module("minigrid")  # which registers them, and is slow to import
+    return gym_id in gymnasium.registry
+
+
 def _registered(name: str, settings: dict[str, Any]) -> gymnasium.Env:
     module, _, gym_id = name.rpartition(":")
-    if module or gym_id.startswith("MiniGrid-"):
-        import_object(module or "minigrid")
-    if gym_id not in gymnasium.registry:
+    if module:
+        import_object(module)
+    if not is_registered(gym_id):
         nearest = difflib.get_close_matches(gym_id, [*BENCHMARKS, *gymnasium.registry], n=1)
-        fix = (
-            f"did you mean {nearest[0]!r}?"
-            if nearest
-            else "use a name from `sbq list`, a Gymnasium id or module:callable"
+        guess = f"did you mean {nearest[0]!r}? Otherwise " if nearest else ""
+        raise InputError(
+            f"unknown environment {name!r}; {guess}use a name from `sbq list`, a Gymnasium id, module:callable, "
+            "or module:id for an id that a module registers"
         )
-        raise InputError(f"unknown environment {name!r}; {fix}")
+    if settings.get("max_episode_steps") is not None:
+        settings = settings | {"max_episode_steps": whole("max_episode_steps", settings["max_episode_steps"], -1)}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*out of date")
         return _call(name, gymnasium.make, gym_id, **settings)
@@ -107,7 +115,7 @@ def _factored(env: gymnasium.Env) -> gymnasium.Env:
     if env.observation_space == inner.observation_space and any(
         cls.__name__ == "MiniGridEnv" for cls in type(inner).__mro__
     ):
-        from .minigrid_tasks import FactoredMiniGrid  # MiniGrid is slow to import
+        from .minigrid_grids import with_state  # MiniGrid is slow to import
 
-        return FactoredMiniGrid(env)
+        return with_state(env)
     return with_factors(env)

@@ -13,13 +13,13 @@ import numpy as np
 import scipy.ndimage
 from gymnasium import spaces
 
-from sbq_torch.compiled_env import CompiledEnv, Dynamics
 from sbq_torch.errors import InputError, flag, number
 from sbq_torch.jit import inline
-from sbq_torch.metrics import ANY, Metric
-from sbq_torch.pictures import GridView
-from sbq_torch.solver import FiniteModel
+from sbq_torch.spaces.metric import ANY, Metric
 from sbq_torch.streams import below, uniform
+from sbq_torch.tasks.compiled import CompiledEnv, Dynamics
+from sbq_torch.tasks.model import FiniteModel
+from sbq_torch.tasks.protocols import GridView
 
 from . import drawing
 from .task import MAX_MODEL_ENTRIES, all_states, once_per_task, successors

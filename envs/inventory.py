@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from sbq_torch.compiled_env import CompiledEnv, Dynamics
 from sbq_torch.errors import InputError, flag, number, whole
 from sbq_torch.jit import inline
-from sbq_torch.settings import per_axis
-from sbq_torch.solver import ScoreRange
+from sbq_torch.settings.plain import per_axis
 from sbq_torch.streams import normal, uniform
+from sbq_torch.tasks.compiled import CompiledEnv, Dynamics
+from sbq_torch.tasks.model import ScoreRange
 
 from . import drawing
 from .inventory_reference import Reference

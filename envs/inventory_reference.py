@@ -9,7 +9,7 @@ import scipy.special
 import scipy.stats.qmc
 
 from sbq_torch.errors import InputError
-from sbq_torch.solver import ScoreRange
+from sbq_torch.tasks.model import ScoreRange
 
 _PER_UNIT = 4  # grid points
 _MAX_LEVEL = 40

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from sbq_torch.compiled_env import CompiledEnv, Dynamics
 from sbq_torch.errors import number, whole
 from sbq_torch.jit import inline
-from sbq_torch.metrics import Metric
-from sbq_torch.solver import FiniteModel
+from sbq_torch.spaces.metric import Metric
 from sbq_torch.streams import below, uniform
+from sbq_torch.tasks.compiled import CompiledEnv, Dynamics
+from sbq_torch.tasks.model import FiniteModel
 
 from . import drawing
 from .task import MAX_MODEL_ENTRIES, once_per_task, successors

@@ -24,11 +24,11 @@ from minigrid import envs as tasks
 from minigrid.core.actions import Actions
 
 from sbq_torch.errors import InputError, flag, whole
-from sbq_torch.metrics import ANY, Metric
-from sbq_torch.solver import FiniteModel
+from sbq_torch.spaces.metric import ANY, Metric
+from sbq_torch.tasks.layers import layers
+from sbq_torch.tasks.model import FiniteModel
 
 from .table import TableEnv
-from .toy_text import layers
 
 _ACTIONS = (Actions.left, Actions.right, Actions.forward, Actions.pickup, Actions.toggle)
 _MAX_MODELLED_LAVAGAP = 9
@@ -70,10 +70,10 @@ def _fixed(env: Any) -> list[int]:
     return []
 
 
-def _layout_of(env: Any) -> tuple[list[int], Callable[[Any], list[int]] | None]:
-    """The sizes of the factors after the pose, and what reads them after a reset (None where there is a key)."""
+def known_layouts(env: Any) -> dict[type, tuple[list[int], Callable[[Any], list[int]] | None]]:
+    """By task: the sizes of the factors after the pose, and what reads them after a reset (None if there is a key)."""
     height, width = env.height, env.width
-    known: dict[type, tuple[list[int], Any]] = {
+    return {
         tasks.DoorKeyEnv: ([2, 3, height + 1, width + 1, height + 1, width + 1], None),
         tasks.UnlockEnv: ([2, 3, height + 1, width + 1, height + 1, width + 1], None),
         tasks.LavaGapEnv: ([height, width, height + 1, width + 1], _lava_gap),
@@ -82,31 +82,33 @@ def _layout_of(env: Any) -> tuple[list[int], Callable[[Any], list[int]] | None]:
         tasks.FourRoomsEnv: ([height, width, height, height, width, width], _four_rooms),
         tasks.CrossingEnv: ([width] * (2 * len(range(2, width - 2, 2))), _crossing),
     }
-    if type(env) not in known:
-        names = ", ".join(task.__name__.removesuffix("Env") for task in known)
-        raise InputError(f"MiniGrid's {type(env).__name__} has no factored state; use one of {names}")
-    return known[type(env)]
 
 
 def _no_image() -> None:
     pass
 
 
+def without_image(env: gymnasium.Env) -> Any:
+    """The task itself, which no longer builds its image. That is 90% of a step."""
+    for layer in layers(env)[:-1]:
+        if type(layer) not in (wrappers.OrderEnforcing, wrappers.PassiveEnvChecker):
+            raise InputError(
+                f"put {type(layer).__name__} outside the factored MiniGrid, which builds no image for it to read; "
+                "MiniGrid's own step cap is max_steps"
+            )
+    inner: Any = env.unwrapped
+    inner.gen_obs = _no_image
+    return inner
+
+
 class FactoredMiniGrid(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
-    """Replaces a MiniGrid task's image by factors. The image, which is 90% of a step, is no longer built."""
+    """Replaces the image of a task in `known_layouts` by factors."""
 
     def __init__(self, env: gymnasium.Env) -> None:
-        for layer in layers(env):
-            if type(layer) not in (wrappers.OrderEnforcing, wrappers.PassiveEnvChecker):
-                raise InputError(
-                    f"put {type(layer).__name__} outside FactoredMiniGrid, which builds no image for it to read; "
-                    "MiniGrid's own step cap is max_steps"
-                )
-        inner: Any = env.unwrapped
-        sizes, self._read_layout = _layout_of(inner)
+        inner = without_image(env)
+        sizes, self._read_layout = known_layouts(inner)[type(inner)]
         gymnasium.utils.RecordConstructorArgs.__init__(self)
         gymnasium.Wrapper.__init__(self, inner)
-        inner.gen_obs = _no_image
         self.observation_space = spaces.MultiDiscrete([inner.height, inner.width, 4, *sizes])
         self._moves = dict(enumerate(_ACTIONS[: 3 if self._read_layout else 5]))
         self.action_space = spaces.Discrete(len(self._moves))

@@ -15,11 +15,11 @@ import numpy as np
 from gymnasium import spaces
 from scipy.sparse import csgraph
 
-from sbq_torch.compiled_env import Dynamics
 from sbq_torch.errors import InputError, flag, number, whole
 from sbq_torch.jit import inline, signed
-from sbq_torch.metrics import Metric
+from sbq_torch.spaces.metric import Metric
 from sbq_torch.streams import below, bits
+from sbq_torch.tasks.compiled import Dynamics
 
 from . import drawing
 from .task import ScriptedTask

@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from sbq_torch.compiled_env import Dynamics
 from sbq_torch.errors import InputError, number
 from sbq_torch.jit import inline
-from sbq_torch.metrics import Metric
-from sbq_torch.settings import per_axis
+from sbq_torch.settings.plain import per_axis
+from sbq_torch.spaces.metric import Metric
 from sbq_torch.streams import uniform
+from sbq_torch.tasks.compiled import Dynamics
 
 from . import drawing
 from .task import ScriptedTask

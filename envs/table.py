@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from gymnasium import Space, spaces
 
-from sbq_torch.compiled_env import CompiledEnv, Dynamics
 from sbq_torch.errors import InputError, number, whole
 from sbq_torch.jit import inline, unsigned
-from sbq_torch.settings import float_array
-from sbq_torch.solver import FiniteModel
+from sbq_torch.settings.plain import float_array
+from sbq_torch.spaces.actions import MAX_ACTIONS
 from sbq_torch.streams import uniform
+from sbq_torch.tasks.compiled import CompiledEnv, Dynamics
+from sbq_torch.tasks.model import FiniteModel
 
 from . import drawing
 
@@ -28,6 +29,11 @@ class Params(NamedTuple):
     start: np.ndarray  # chances, added up
     start_guide: np.ndarray  # where in `start` to begin looking, by equal shares of [0, 1)
     reward_decay: float
+
+
+class MaskedParams(NamedTuple):
+    table: Params
+    allowed: np.ndarray
 
 
 @inline
@@ -59,8 +65,25 @@ def observe(params: Params, state: np.ndarray, obs: np.ndarray) -> None:
         obs[axis] = params.observations[row, axis]
 
 
+@inline
+def mask(params: MaskedParams, state: np.ndarray, out: np.ndarray) -> None:
+    row = unsigned(state[0])
+    for action in range(len(out)):
+        out[action] = params.allowed[row, action]
+
+
+_MASKED = Dynamics(
+    inline(lambda params, state, stream: reset(params.table, state, stream)),
+    inline(lambda params, state, action, stream: step(params.table, state, action, stream)),
+    inline(lambda params, state, obs: observe(params.table, state, obs)),
+    mask,
+)
+
+
 class TableEnv(CompiledEnv):
     """`table[state][action]` lists (probability, next state, reward, terminated), like a toy-text task's `P`.
+
+    An action that a state leaves out, or lists with no outcomes, is forbidden there. A terminal state needs no actions.
 
     start: one state, or a chance for each.
     factors: sizes whose product is the number of states. The observation is then the state's digits, last fastest,
@@ -78,7 +101,8 @@ class TableEnv(CompiledEnv):
         max_steps: int | None = None,
         render_mode: str | None = None,
     ) -> None:
-        model = dataclasses.replace(read_table(table, start), max_steps=max_steps)
+        model = read_table(table, start)
+        model.max_steps = None if max_steps is None else whole("max_steps", max_steps, 1)
         states = model.shape[0]
         space: Space = spaces.Discrete(states)
         if factors is not None:
@@ -106,27 +130,32 @@ class TableEnv(CompiledEnv):
         for place in range(1, counts.max()):
             later = firsts[counts > place] + place
             outcomes["chance"][later] += outcomes["chance"][later - 1]
-        outcomes["chance"][model.offsets[1:] - 1] = 1.0
+        outcomes["chance"][model.offsets[1:][counts > 0] - 1] = 1.0
         start = np.cumsum(model.start)
         start /= start[-1]
         guide = np.searchsorted(start, np.arange(4 * len(start)) / (4 * len(start)), side="right")
         observations = np.ascontiguousarray(model.observations.reshape(len(start), -1), dtype=np.int32)
-        first = firsts.reshape(model.shape).astype(np.uint32)
+        first = np.minimum(firsts, len(outcomes) - 1).reshape(model.shape).astype(np.uint32)
+        params: Any = Params(observations, first, outcomes, start, guide, float(model.reward_decay))
+        if not model.allowed[model.allowed.any(axis=1)].all():
+            self.dynamics, params = _MASKED, MaskedParams(params, model.allowed)
         super().__init__(
             space,
             spaces.Discrete(model.shape[1]),
             state=np.zeros(2, dtype=np.int64),  # the table's state, and the steps taken
-            params=Params(observations, first, outcomes, start, guide, float(model.reward_decay)),
+            params=params,
             max_steps=model.max_steps,
             render_mode=render_mode,
         )
 
     def finite_model(self) -> FiniteModel:
+        if self._model.max_steps != self.max_steps:
+            self._model = dataclasses.replace(self._model, max_steps=self.max_steps, _solved={})
         return self._model
 
     def draw(self) -> np.ndarray:
         """A row per factor, with a mark at its present value."""
-        obs = self.params.observations[self.state[0]]
+        obs = np.ravel(self._model.observations[self.state[0]])
         canvas = drawing.Canvas(9, len(obs))
         for axis, (value, size) in enumerate(zip(obs, self.axes.high + 1, strict=True)):
             canvas.box(0.2, axis + 0.2, drawing.GREY, 7, 0.6)
@@ -135,27 +164,29 @@ class TableEnv(CompiledEnv):
         return canvas.pixels()
 
 
-def _entry(table: Any, key: int, place: str) -> Any:
+def _actions_of(table: Any, state: int) -> dict[int, Any]:
+    """A state's lists of outcomes, by action, for the actions that have any."""
     try:
-        len(table[key])
+        row = table[state]
+        listed = dict(row.items() if isinstance(row, Mapping) else enumerate(row))
+        return {whole(f"an action of state {state}", key, 0, MAX_ACTIONS - 1): listed[key] or () for key in listed}
     except (LookupError, TypeError):
-        raise InputError(f"the table has no list at {place}; number states and actions from 0, with no gaps") from None
-    return table[key]
+        raise InputError(f"the table has no list at state {state}; number the states from 0, with no gaps") from None
 
 
 def read_table(table: Any, start: Any) -> FiniteModel:
-    actions, states = len(_entry(table, 0, "state 0")), len(table)
+    rows = [_actions_of(table, state) for state in range(max(len(table), 1))]
+    actions, states = 1 + max(max(row, default=0) for row in rows), len(rows)
     outcomes: list[tuple[float, int, float, bool]] = []
     offsets = [0]
-    for state in range(states):
-        row = _entry(table, state, f"state {state}")
-        if len(row) != actions or not actions:
-            raise InputError(f"state {state} has {len(row)} actions; every state needs the same number, at least 1")
+    for state, row in enumerate(rows):
         for action in range(actions):
-            place = f"state {state}, action {action}"
-            listed = [_outcome(outcome, place, states) for outcome in _entry(row, action, place)]
+            place, given = f"state {state}, action {action}", row.get(action, ())
+            if not isinstance(given, list | tuple):
+                raise InputError(f"the table has no list at {place}, but {given!r:.60}")
+            listed = [_outcome(outcome, place, states) for outcome in given]
             total = sum(outcome[0] for outcome in listed)
-            if abs(total - 1) > _SLACK:
+            if listed and abs(total - 1) > _SLACK:
                 raise InputError(f"the probabilities at {place} add up to {total:g}, not 1")
             outcomes += [(chance / total, *rest) for chance, *rest in listed if chance]  # type: ignore[misc]
             offsets.append(len(outcomes))
@@ -164,6 +195,12 @@ def read_table(table: Any, start: Any) -> FiniteModel:
     chances = float_array("start", start)
     if chances.shape != (states,) or (chances < 0).any() or abs(chances.sum() - 1) > _SLACK:
         raise InputError(f"start must be one state, or {states} chances that add up to 1")
+    entered = {*np.flatnonzero(chances), *(next_state for _, next_state, _, ended in outcomes if not ended)}
+    for state in sorted(state for state in entered if not any(rows[state].values()))[:1]:
+        raise InputError(
+            f"state {state} has no allowed action, yet an episode can start or go on there; "
+            "give it an action, or mark the outcomes that lead to it as terminated"
+        )
     odds, next_states, rewards, ended = map(np.array, zip(*outcomes, strict=True))
     return FiniteModel(np.arange(states), chances / chances.sum(), np.array(offsets), odds, next_states, rewards, ended)
 

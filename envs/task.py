@@ -8,10 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from sbq_torch.compiled_env import CompiledEnv, Dynamics
-from sbq_torch.jit import native
-from sbq_torch.packing import Packed
-from sbq_torch.solver import FiniteModel, ScoreRange
+from sbq_torch.jit import Packed, native
+from sbq_torch.tasks.compiled import CompiledEnv, Dynamics
+from sbq_torch.tasks.model import FiniteModel, ScoreRange
 
 MAX_MODEL_ENTRIES = 2**21
 _REFERENCE_EPISODES = 1000

@@ -2,17 +2,17 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces, wrappers
+from gymnasium import spaces
 from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv, TaxiEnv
 
-from sbq_torch.compiled_env import NEUTRAL_WRAPPERS
-from sbq_torch.errors import InputError, flag
-from sbq_torch.metrics import Metric
-from sbq_torch.pictures import GridView
+from sbq_torch.errors import InputError, flag, whole
+from sbq_torch.spaces.metric import Metric
+from sbq_torch.tasks.layers import NEUTRAL_WRAPPERS, layers, time_limit
+from sbq_torch.tasks.protocols import GridView
 
 from .table import TableEnv
 
@@ -23,9 +23,10 @@ _ARROWS: dict[type, Any] = {
 }
 
 
-def layers(env: gymnasium.Env) -> list[gymnasium.Wrapper]:
-    """The wrappers round an environment, outermost first."""
-    return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper) else []
+@runtime_checkable
+class _HasTable(Protocol):
+    P: Any
+    initial_state_distrib: Any
 
 
 def _factor_sizes(inner: Any) -> tuple[int, ...] | None:
@@ -59,14 +60,14 @@ def with_factors(env: gymnasium.Env) -> gymnasium.Env:
 def _obstacle(env: Any) -> str | None:
     """Why a table would not do what this environment does."""
     inner = env.unwrapped
-    if not (hasattr(inner, "P") and hasattr(inner, "initial_state_distrib")):
+    if not isinstance(inner, _HasTable):
         return "it has no P and initial_state_distrib; call TableEnv(table, start) instead"
     if getattr(inner, "fickle_passenger", False):
         return "a fickle passenger changes destination by a hidden flag that the table does not hold"
     for base in _ARROWS:
         if isinstance(inner, base) and (type(inner).step is not base.step or type(inner).reset is not base.reset):  # type: ignore[attr-defined]
             return "it overrides step or reset, which the table knows nothing of"
-    for layer in layers(env):
+    for layer in layers(env)[:-1]:
         if type(layer) not in NEUTRAL_WRAPPERS:
             return f"the table knows nothing of its {type(layer).__name__} wrapper"
     return None
@@ -75,16 +76,19 @@ def _obstacle(env: Any) -> str | None:
 class ToyText(TableEnv):
     """One of Gymnasium's own tasks as a table, drawn by the original."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, masks: bool = False) -> None:
         if obstacle := _obstacle(env):
             raise InputError(f"{type(env.unwrapped).__name__} cannot run as a table: {obstacle}")
         inner = env.unwrapped
-        caps = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, wrappers.TimeLimit)]
+        table = inner.P
+        if masks:
+            allowed = {state: inner.action_mask(state) for state in table}
+            table = [{key: row[key] for key in row if allowed[state][key]} for state, row in sorted(table.items())]
         super().__init__(
-            inner.P,
+            table,
             inner.initial_state_distrib,
             factors=_factor_sizes(inner),
-            max_steps=min(caps, default=None),
+            max_steps=time_limit(env),
             render_mode=env.render_mode,
         )
         self._kind: Any = type(inner)
@@ -126,10 +130,14 @@ def as_table_if_possible(env: gymnasium.Env) -> gymnasium.Env:
     return ToyText(env) if possible else env
 
 
-def taxi(is_rainy: bool = False, max_steps: int = 200, render_mode: str | None = None) -> TableEnv:
-    """Gymnasium's Taxi-v4. Observation: row, column, the passenger's stand (4 is aboard), the destination."""
-    rainy = flag("is_rainy", is_rainy)
-    return ToyText(gymnasium.make("Taxi-v4", is_rainy=rainy, max_episode_steps=max_steps, render_mode=render_mode))
+def taxi(is_rainy: bool = False, max_steps: int = 200, render_mode: str | None = None, masks: bool = False) -> TableEnv:
+    """Gymnasium's Taxi-v4. Observation: row, column, the passenger's stand (4 is aboard), the destination.
+
+    `masks` forbids the actions that would change nothing. The paper's task has none.
+    """
+    rainy, cap = flag("is_rainy", is_rainy), whole("max_steps", max_steps, 1)
+    env = gymnasium.make("Taxi-v4", is_rainy=rainy, max_episode_steps=cap, render_mode=render_mode)
+    return ToyText(env, flag("masks", masks))
 
 
 taxi.metadata = TableEnv.metadata  # type: ignore[attr-defined]

@@ -4,48 +4,50 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .agents.adaptive_sbq import AdaptiveSBQ as AdaptiveSBQ
+    from .agents.adaptive.agent import AdaptiveSBQ as AdaptiveSBQ
     from .agents.base import Agent as Agent
+    from .agents.baselines.dqn import DQN as DQN
+    from .agents.baselines.random import RandomAgent as RandomAgent
     from .agents.compiled import CompiledAgent as CompiledAgent
-    from .agents.compiled import Rules as Rules
-    from .agents.dqn import DQN as DQN
-    from .agents.q_learning import QLearning as QLearning
-    from .agents.q_measure import QMeasure as QMeasure
-    from .agents.random import RandomAgent as RandomAgent
+    from .agents.q_measure.agent import QMeasure as QMeasure
     from .agents.registry import load as load
-    from .agents.sbq import SBQ as SBQ
-    from .agents.tabular import TabularAgent as TabularAgent
-    from .compiled_env import CompiledEnv as CompiledEnv
-    from .compiled_env import Dynamics as Dynamics
+    from .agents.rules import Rules as Rules
+    from .agents.sbq.agent import SBQ as SBQ
+    from .agents.tabular.agent import TabularAgent as TabularAgent
+    from .agents.tabular.q_learning import QLearning as QLearning
     from .errors import DivergenceError as DivergenceError
     from .errors import InputError as InputError
-    from .features import Features as Features
-    from .metrics import Metric as Metric
+    from .settings.declared import Setting as Setting
+    from .spaces.features import Features as Features
+    from .spaces.metric import Metric as Metric
     from .studies.plan import plan_study as plan_study
     from .studies.report import write_report as write_report
     from .studies.runner import run_study as run_study
     from .studies.tuning import tune as tune
+    from .tasks.compiled import CompiledEnv as CompiledEnv
+    from .tasks.compiled import Dynamics as Dynamics
     from .training.evaluation import evaluate as evaluate
     from .training.trainer import Trainer as Trainer
 
 # Names load on first use, so that `sbq --help` and the environments do not wait for torch.
 _HOMES = {
-    "AdaptiveSBQ": "agents.adaptive_sbq",
+    "AdaptiveSBQ": "agents.adaptive.agent",
     "Agent": "agents.base",
     "CompiledAgent": "agents.compiled",
-    "CompiledEnv": "compiled_env",
-    "DQN": "agents.dqn",
+    "CompiledEnv": "tasks.compiled",
+    "DQN": "agents.baselines.dqn",
     "DivergenceError": "errors",
-    "Dynamics": "compiled_env",
-    "Features": "features",
+    "Dynamics": "tasks.compiled",
+    "Features": "spaces.features",
     "InputError": "errors",
-    "Metric": "metrics",
-    "QLearning": "agents.q_learning",
-    "QMeasure": "agents.q_measure",
-    "RandomAgent": "agents.random",
-    "Rules": "agents.compiled",
-    "SBQ": "agents.sbq",
-    "TabularAgent": "agents.tabular",
+    "Metric": "spaces.metric",
+    "QLearning": "agents.tabular.q_learning",
+    "QMeasure": "agents.q_measure.agent",
+    "RandomAgent": "agents.baselines.random",
+    "Rules": "agents.rules",
+    "SBQ": "agents.sbq.agent",
+    "Setting": "settings.declared",
+    "TabularAgent": "agents.tabular.agent",
     "Trainer": "training.trainer",
     "evaluate": "training.evaluation",
     "load": "agents.registry",

@@ -1,24 +1,29 @@
-"""From Q-values to an action: epsilon-greedy or Boltzmann, with ties broken at random."""
+"""From Q-values to an allowed action: epsilon-greedy or Boltzmann, with ties broken at random."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .intrinsics import count_ones
-from .jit import inline, signed
+from .jit import count_ones, inline, signed
 from .schedules import Schedule, value_at
 from .streams import below, uniform
 
 
 class Policy(NamedTuple):
-    steps: np.ndarray  # one entry: updates so far
+    """What every compiled agent is given, as the `policy` field of its state."""
+
+    steps: np.ndarray  # one entry: updates so far, not counting the one in progress
+    env_index: np.ndarray  # one entry: which of a vector's environments the call is about
     stream: np.ndarray
     greedy_stream: np.ndarray  # apart, so that asking for a greedy action never changes training
     values: np.ndarray  # scratch, one entry per action
     boltzmann: bool
     rate: Schedule  # the temperature if `boltzmann`, otherwise epsilon
+    masked: bool  # whether `mask` applies
+    mask: np.ndarray  # the actions allowed: at `obs` during `act`, and at `next_obs` during `update`
 
 
 @inline
@@ -26,6 +31,27 @@ def acts_at_random(policy: Policy, explore: bool) -> bool:
     if policy.boltzmann or not explore:
         return False
     return uniform(policy.stream) < value_at(policy.rate, policy.steps[0], 1)
+
+
+@inline
+def allows(policy: Policy, action: int) -> bool:
+    return not policy.masked or policy.mask[action]
+
+
+@inline
+def random_action(policy: Policy) -> int:
+    """Uniformly among those allowed."""
+    count = len(policy.values)
+    if not policy.masked:
+        return below(policy.stream, count)
+    allowed = 0
+    for action in range(count):
+        allowed += int(policy.mask[action])
+    rank, passed, chosen = below(policy.stream, allowed), 0, 0
+    for action in range(count):
+        passed += int(policy.mask[action])
+        chosen += int(passed <= rank)
+    return chosen
 
 
 @inline
@@ -43,6 +69,22 @@ def largest(values: np.ndarray, count: int) -> float:
     for action in range(count & ~3, count):
         a = _larger(a, values[action])
     return _larger(_larger(b, c), _larger(d, a))
+
+
+@inline
+def largest_where(values: np.ndarray, mask: np.ndarray, count: int) -> float:
+    best = -math.inf
+    for action in range(count):
+        value = values[action]  # read either way, so that there is no branch to mispredict
+        best = _larger(best, value if mask[action] else -math.inf)
+    return best
+
+
+@inline
+def best_allowed(policy: Policy, values: np.ndarray) -> float:
+    """The largest value among the actions allowed. In `update`, given the values at `next_obs`, this is V(s')."""
+    count = len(policy.values)
+    return largest_where(values, policy.mask, count) if policy.masked else largest(values, count)
 
 
 @inline
@@ -67,7 +109,11 @@ def _any_equal(values: np.ndarray, best: float, stream: np.ndarray) -> int:
 @inline
 def pick(policy: Policy, explore: bool) -> int:
     """Choose by `policy.values`, which this overwrites."""
-    values, best = policy.values, largest(policy.values, len(policy.values))
+    values = policy.values
+    for action in range(len(values) if policy.masked else 0):
+        value = values[action]
+        values[action] = value if policy.mask[action] else -math.inf
+    best = largest(values, len(values))
     temperature = value_at(policy.rate, policy.steps[0], 1) if explore and policy.boltzmann else 0.0
     if temperature > 0.0:
         total = 0.0
@@ -81,6 +127,7 @@ def pick(policy: Policy, explore: bool) -> int:
     return _any_equal(values, best, policy.stream if explore else policy.greedy_stream)
 
 
+@functools.cache
 def acting_on(q_values: Callable[[Any, np.ndarray, np.ndarray], None]) -> Callable[[Any, np.ndarray, bool], int]:
     """Build a compiled `act` from `q_values(agent, obs, out)`, for an agent that has a `policy` field."""
 
@@ -88,7 +135,7 @@ def acting_on(q_values: Callable[[Any, np.ndarray, np.ndarray], None]) -> Callab
     def act(agent: Any, obs: np.ndarray, explore: bool) -> int:
         policy = agent.policy
         if acts_at_random(policy, explore):
-            return below(policy.stream, len(policy.values))
+            return random_action(policy)
         q_values(agent, obs, policy.values)
         return pick(policy, explore)
 

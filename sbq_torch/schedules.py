@@ -2,7 +2,8 @@
 
 import ast
 import math
-from typing import Any, NamedTuple
+from numbers import Real
+from typing import Any, NamedTuple, Self
 
 from .errors import InputError, number
 from .jit import inline
@@ -21,6 +22,39 @@ class Schedule(NamedTuple):
 
     def __str__(self) -> str:
         return repr(self.start) if self.kind == CONSTANT else f"{list(_FORMS)[self.kind - 1]}{self[1:]}"
+
+
+class Rate(float):
+    """A scheduled setting as read from an agent: a number, its value now, that can also be called for any step.
+
+    Multiplying or dividing it scales the whole schedule. Other arithmetic gives a plain number.
+    """
+
+    schedule: Schedule
+    _steps: int
+
+    def __new__(cls, schedule: Schedule, steps: int) -> Self:
+        rate = super().__new__(cls, value_at(schedule, steps, 1))
+        rate.schedule, rate._steps = schedule, steps
+        return rate
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rate, (self.schedule, self._steps)
+
+    def __call__(self, steps: int, visits: int = 1) -> float:
+        return value_at(self.schedule, steps, visits)
+
+    def __mul__(self, factor: Any) -> Any:
+        if not isinstance(factor, Real):
+            return float(self) * factor
+        kind, start, shape, span = self.schedule
+        scale = float(factor)
+        return Rate(Schedule(kind, scale * start, scale * shape if kind < POLYNOMIAL else shape, span), self._steps)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> Any:
+        return self * (1 / divisor)
 
 
 @inline
@@ -73,6 +107,8 @@ _FORMS: dict[str, Any] = {form.__name__: form for form in (linear, exponential, 
 
 def as_schedule(name: str, value: Any, high: float = math.inf, *, per_pair: bool = False) -> Schedule:
     """Return a number, a schedule or its text form as a schedule with values in [0, high]."""
+    if isinstance(value, Rate):
+        value = value.schedule
     if isinstance(value, str) or (callable(value) and not isinstance(value, Schedule)):
         try:
             form, _, arguments = str(value).partition("(")
@@ -86,5 +122,6 @@ def as_schedule(name: str, value: Any, high: float = math.inf, *, per_pair: bool
         return Schedule(CONSTANT, number(name, value, 0, high), 0.0, 1.0)
     if value.kind == BY_VISITS and not per_pair:
         raise InputError(f"{name} cannot follow visits; use linear, exponential or polynomial")
-    number(name, max(value.start, value.shape) if value.kind < POLYNOMIAL else value.start, 0, high)
+    for level in (value.start, value.shape) if value.kind < POLYNOMIAL else (value.start,):
+        number(name, level, 0, high)
     return value

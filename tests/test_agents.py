@@ -21,9 +21,11 @@ from stable_baselines3.common.monitor import Monitor
 
 import sbq_envs
 from sbq_torch import DQN, SBQ, InputError, Metric, QLearning, QMeasure, RandomAgent, Trainer, load
-from sbq_torch.checkpoints import space_from_data, space_to_data
+from sbq_torch.storage.checkpoints import space_from_data, space_to_data
 from sbq_torch.schedules import as_schedule, by_visits, exponential, linear, polynomial
-from sbq_torch.spaces import Actions, Axes
+from sbq_torch.spaces.actions import Actions
+from sbq_torch.spaces.axes import Axes
+from sbq_torch.agents.snapshots import identity, restore, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no known structure")
 THREE, GRID = spaces.Discrete(3), spaces.MultiDiscrete([4, 5])
@@ -143,7 +145,7 @@ def test_schedule_values_and_text(schedule, expected):
 
 
 def through_state_dict(agent, assign=False):
-    fresh = type(agent)(agent.observation_space, agent.action_space, **agent.given_settings | {"seed": 9})
+    fresh = type(agent)(agent.observation_space, agent.action_space, **agent.settings | {"seed": 9})
     fresh.act(agent.observation_space.sample())  # so that it holds views which must not go stale
     fresh.load_state_dict(cloned_state(agent), assign=assign)
     return fresh
@@ -300,7 +302,7 @@ def test_the_state_of_another_agent_or_space_is_refused(other):
     agent, stranger = learned(SBQ if other[0] is QMeasure else QLearning), learned(*other)
     before = cloned_state(agent)
     with pytest.raises(InputError, match=r"another space|checkpoint holds"):
-        agent.restore(stranger.snapshot())
+        restore(agent, snapshot(stranger))
     with pytest.raises(InputError, match="this state"):
         agent.load_state_dict(stranger.state_dict())
     assert_same_state(agent, before)
@@ -312,10 +314,10 @@ def test_checkpoints_hold_no_code(tmp_path):
 
     agent = learned(SBQ, metric=Metric("manhattan", [1, np.inf]), epsilon=linear(1, 0, 9), exploration=behave)
     agent.save(path := tmp_path / "agent.pt")
-    assert torch.load(path, weights_only=True)["format"] == 1
+    assert torch.load(path, weights_only=True)["format"] == 2
     with pytest.raises(InputError, match=r"pass it again: load\(path, exploration="):
         load(path)
-    assert load(path, exploration=behave).identity() == agent.identity()
+    assert identity(load(path, exploration=behave)) == identity(agent)
 
 
 class Trap:
@@ -381,8 +383,8 @@ def test_a_subclasss_real_settings_and_later_changes_are_saved(tmp_path):
     agent.epsilon = 0.25
     agent.save(tmp_path / "agent.pt")
     loaded = load(tmp_path / "agent.pt")
-    assert (loaded.settings["gamma"], loaded.epsilon(0), loaded.identity()) == (0.5, 0.25, agent.identity())
-    assert agent.identity()["settings"]["epsilon"] == "linear(1.0, 0.0, 9.0)"
+    assert (loaded.settings["gamma"], loaded.epsilon(0), identity(loaded)) == (0.5, 0.25, identity(agent))
+    assert identity(agent)["settings"]["epsilon"] == "linear(1.0, 0.0, 9.0)"
     agent.optimizer.param_groups[0]["odd"] = Trap()
     with pytest.raises(InputError, match="could not be loaded safely"):
         agent.save(tmp_path / "agent.pt")

@@ -15,7 +15,8 @@ from helpers import assert_same_state, events
 
 from sbq_torch import load
 from sbq_torch.cli import main
-from sbq_torch.studies.workers import Task, run_tasks
+from sbq_torch.studies.tasks import Task
+from sbq_torch.studies.workers import run_tasks
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 STUDY = shlex.split("--env CartPole-v1 --agent q-learning --seeds 0 1 --steps 1e5 --eval-every 5000 --eval-episodes 1")
@@ -78,7 +79,7 @@ def test_ctrl_c_then_kill_then_other_jobs_equal_an_unbroken_study(tmp_path, unbr
 
 
 def test_a_crashing_worker_ends_only_its_own_task():
-    tasks = [Task(lambda _: os._exit(1), "a"), Task(lambda _: 1 / 0, "b"), Task(lambda _: 7, "b")]
+    tasks = [Task(lambda _: os._exit(1), ("a",)), Task(lambda _: 1 / 0, ("b",)), Task(lambda _: 7, ("b",))]
     with run_tasks(tasks, jobs=2) as ends:
         outcomes = dict(ends)
     assert "worker failed" in outcomes[0].error and "ZeroDivisionError" in outcomes[1].error and outcomes[2].result == 7

@@ -9,7 +9,7 @@ from helpers import build, random_transitions
 
 import sbq_envs
 from sbq_torch import InputError, QMeasure, Trainer, evaluate
-from sbq_torch.measures import lattice, smoothing
+from sbq_torch.agents.q_measure import lattice, smoothing
 
 TWO = spaces.Discrete(2)
 PAPER = (lambda n: n**-0.9, lambda n: 1 / (n + 1))

@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sbq_envs
-from sbq_torch import SBQ, DivergenceError, InputError, Metric, QLearning, Trainer, evaluate, neighbours
+from sbq_torch import SBQ, DivergenceError, InputError, Metric, QLearning, Trainer, evaluate
+from sbq_torch.agents.sbq import neighbours
 
 SIZES, ACTIONS = (3, 4, 5), spaces.Discrete(3)
 SPACE, STATES = spaces.MultiDiscrete(SIZES), all_states(SIZES)

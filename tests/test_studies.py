@@ -15,7 +15,7 @@ from PIL import Image
 import sbq_envs
 from sbq_torch import QLearning, Trainer, load, plan_study, write_report
 from sbq_torch.cli import main
-from sbq_torch.run_folder import RunFolder
+from sbq_torch.storage.run_folder import RunFolder
 from sbq_torch.studies import curves, tuning
 from sbq_torch.studies.plan import FIRST_TUNING_SEED, plan_pairs
 

@@ -1,1 +1,1 @@
-"""The agents. They know no environment, logger or file layout."""
+"""The agent contract, and a folder for each method."""

@@ -2,122 +2,31 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from ..jit import native
-from ..packing import Packed
-from ..spaces import within
-from .base import Agent, finite_reward, truth
+from sbq_torch.errors import InputError
+from sbq_torch.exploration import Policy, acting_on
+from sbq_torch.jit import Packed
+from sbq_torch.overriding import overrides
+
+from .base import Agent, require_masks
+from .rules import Batch, Binding, Rules
+from .transitions import Transitions, finite_reward, truth
 
 _ROWS_PER_CALL = 20_000  # Ctrl-C waits for a compiled call to end
 
 
-class Rules(NamedTuple):
-    """Functions marked `inline` or `numba.njit`. `agent` is what `compiled_state` returned, and `obs` a vector.
-
-    act(agent, obs, explore) -> the index of a finite action, or a vector for a Box.
-    update(agent, obs, action, reward, next_obs, terminated) -> True, or False to have `attend` called next.
-    q_values(agent, obs, out): write one value per action.
-    """
-
-    act: Callable[..., Any]
-    update: Callable[..., bool]
-    q_values: Callable[..., None]
-
-
-class _EntryPoints(NamedTuple):
-    act: Any
-    update: Any
-    act_rows: Any
-    fit_rows: Any
-    value_rows: Any
-
-
-class _Call(NamedTuple):
-    agent: Any
-    limits: np.ndarray
-    obs: np.ndarray
-    next_obs: np.ndarray
-    action: np.ndarray
-
-
-class _Log(NamedTuple):
-    obs: np.ndarray
-    actions: np.ndarray
-    rewards: np.ndarray
-    next_obs: np.ndarray
-    ended: np.ndarray
-
-
-_REFUSED, _LEARNED, _NEEDS_ATTENTION = range(3)
-
-
-@functools.cache
-def _entry_points(rules: Rules) -> _EntryPoints:
-    """Wrap the rules for calls from Python. Each wrapper compiles when first called."""
-    act, update, q_values = rules
-
-    @native
-    def act_once(call: _Call, explore: bool) -> bool:
-        if not within(call.limits, call.obs):
-            return False
-        call.action[0] = act(call.agent, call.obs, explore)
-        return True
-
-    @native
-    def update_once(call: _Call, reward: float, terminated: bool) -> int:
-        if not (within(call.limits, call.obs) and within(call.limits, call.next_obs)):
-            return _REFUSED
-        carry_on = update(call.agent, call.obs, call.action[0], reward, call.next_obs, terminated)
-        call.agent.policy.steps[0] += 1
-        return _LEARNED if carry_on else _NEEDS_ATTENTION
-
-    @native
-    def act_rows(agent: Any, obs: np.ndarray, actions: np.ndarray, explore: bool) -> None:
-        for row in range(len(obs)):
-            actions[row] = act(agent, obs[row], explore)
-
-    @native
-    def fit_rows(agent: Any, log: _Log, start: int, stop: int) -> int:
-        for row in range(start, stop):
-            carry_on = update(
-                agent, log.obs[row], log.actions[row], log.rewards[row], log.next_obs[row], log.ended[row]
-            )
-            agent.policy.steps[0] += 1
-            if not carry_on:
-                return row + 1
-        return stop
-
-    @native
-    def value_rows(agent: Any, obs: np.ndarray, out: np.ndarray) -> None:
-        for row in range(len(obs)):
-            q_values(agent, obs[row], out[row])
-
-    return _EntryPoints(act_once, update_once, act_rows, fit_rows, value_rows)
-
-
-class _Bound:
-    """An agent's views, with scratch arrays and entry points ready for one call per step."""
-
-    def __init__(self, agent: "CompiledAgent") -> None:
-        self.state, self.entry = Packed(agent.compiled_state()), _entry_points(agent.rules)
-        self.obs, self.next_obs = np.zeros((2, agent.axes.size))
-        self.action = agent.actions.empty_codes(1)
-        self.call = Packed(_Call(self.state.value, agent.axes.limits, self.obs, self.next_obs, self.action))
-        self.acts_in_python = callable(agent.exploration)
-        self.own_forward = agent.overrides_forward() and not agent.actions.continuous
-
-
 class CompiledAgent(Agent):
-    """An agent made of `rules` and a `compiled_state`: a NamedTuple of settings and views, with a `policy` field.
+    """An agent made of `rules` and a `compiled_state`: a NamedTuple whose field `policy` is `self.policy`.
 
-    The trainer fuses the rules with a compiled environment unless `act`, `update` or `forward` is overridden.
+    The trainer fuses the rules with a compiled environment unless a method of the contract is overridden.
     """
 
     rules: Rules
+    policy: Policy
 
     def compiled_state(self) -> Any:
         """Build the first argument of the rules. It is rebuilt whenever a `Setting` or an added buffer is replaced."""
@@ -126,69 +35,85 @@ class CompiledAgent(Agent):
     def attend(self) -> None:
         """Do what compiled code cannot, such as growing a buffer. This may be called when nothing needs doing."""
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "policy" and name not in self._hidden_names:  # a subclass may have a layer of this name
+            return self._acting[0]
+        return super().__getattr__(name)
+
     @functools.cached_property
-    def bound(self) -> _Bound:
-        return _Bound(self)
+    def _binding(self) -> Binding:
+        return Binding(self)
 
-    def forget_views(self, buffers_changed: bool = True) -> None:
-        super().forget_views(buffers_changed)
-        vars(self).pop("bound", None)
+    def _bound(self) -> Binding:
+        self._follow_buffers()
+        return self._binding
 
-    def runs_compiled(self, explore: bool) -> bool:
+    def _forget_views(self, buffers_changed: bool = True) -> None:
+        super()._forget_views(buffers_changed)
+        vars(self).pop("_binding", None)
+
+    def _runs_compiled(self, explore: bool) -> bool:
         """Whether the rules alone say how this agent acts and learns."""
         if explore and callable(self.exploration):
             return False
-        return not (self.overrides(CompiledAgent, "act", "update") or self.overrides_forward())
+        return not (overrides(self, CompiledAgent, "act", "update", "end_episode") or self._overrides_forward())
 
-    def overrides_forward(self) -> bool:
+    def _overrides_forward(self) -> bool:
         """Whether `forward` may give other values than the rules do."""
-        return self.overrides(CompiledAgent, "forward")
+        return overrides(self, CompiledAgent, "forward")
 
-    def act(self, obs: Any, explore: bool = True) -> Any:
-        bound = self.bound
-        if bound.own_forward or (bound.acts_in_python and explore):
-            return super().act(obs, explore)
-        self.axes.write(obs, bound.obs)
-        if not bound.entry.act(bound.call, bool(explore)):
-            self.axes.require(obs)  # names the fault
-        return self.actions.action(bound.action[0])
+    def _greedy_on(self) -> Callable[[Any], torch.Tensor] | None:
+        on_values = self._overrides_forward() or self.rules.act is acting_on(self.rules.q_values)
+        return self if on_values and not overrides(self, CompiledAgent, "act") else None
 
-    def update(self, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool) -> None:
-        bound = self.bound
-        self.axes.write(obs, bound.obs)
-        self.axes.write(next_obs, bound.next_obs)
-        bound.action[0] = self.actions.code(action)
-        ended = terminated if type(terminated) is bool else truth(terminated)
-        status = bound.entry.update(bound.call, finite_reward(reward), ended)
-        if status == _NEEDS_ATTENTION:
+    def _mask_obstacle(self, learning: bool) -> str | None:
+        if learning and not self.rules.masks:
+            return "have its compiled update use exploration.best_allowed, and give its Rules masks=True"
+        return super()._mask_obstacle(learning)
+
+    def act(self, obs: Any, explore: bool = True, mask: Any = None) -> Any:
+        binding = self._bound()
+        if binding.own_forward or (binding.acts_in_python and explore):
+            return super().act(obs, explore, mask)
+        return binding.act(obs, bool(explore), self.actions.mask(mask))
+
+    def update(
+        self, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool, next_mask: Any = None
+    ) -> None:
+        terminated = truth(terminated)
+        mask = self.actions.mask(next_mask, terminated)
+        if mask is not None and not self.rules.masks:
+            require_masks(self)
+        if not self._bound().update(obs, action, finite_reward(reward), next_obs, terminated, mask):
             self.attend()
-        elif status == _REFUSED:
-            self.axes.require(obs)  # one of these two names the fault
-            self.axes.require(next_obs)
 
     update.checks_and_counts = update  # type: ignore[attr-defined]
 
-    def forward(self, obs: Any) -> torch.Tensor:
-        rows = self.axes.checked(obs)
-        out = np.empty((len(rows), self.actions.count or 1))
-        self.bound.entry.value_rows(self.bound.state, rows, out)
-        return torch.from_numpy(out).to(self.output)
+    def end_episode(self, terminated: bool) -> None:
+        self._bound().end_episode(truth(terminated))
 
-    def _act_rows(self, rows: np.ndarray, explore: bool) -> np.ndarray:
-        if not self.runs_compiled(explore):
-            return super()._act_rows(rows, explore)
-        codes = self.actions.empty_codes(len(rows))
-        self.bound.entry.act_rows(self.bound.state, rows, codes, explore)
+    def forward(self, obs: Any) -> torch.Tensor:
+        rows, binding = self.axes.checked(obs), self._bound()
+        out = np.empty((len(rows), self.actions.count or 1))
+        binding.entry.value_rows(binding.state(), rows, out)
+        return torch.from_numpy(out).to(self._result_like)
+
+    def _act_rows(self, rows: np.ndarray, explore: bool, masks: np.ndarray | None) -> np.ndarray:
+        if not self._runs_compiled(explore):
+            return super()._act_rows(rows, explore, masks)
+        binding, codes = self._bound(), self.actions.empty_codes(len(rows))
+        batch = Packed(Batch(rows, np.empty((0, 0), bool) if masks is None else masks, codes))
+        binding.entry.act_rows(binding.state(masks is not None), batch, explore)
+        if masks is not None and not masks[np.arange(len(rows)), codes].all():
+            raise InputError(f"{type(self).__name__} chose an action that its mask forbids")
         return self.actions.batch(codes)
 
-    def _fit_rows(self, *columns: np.ndarray) -> None:
-        if self.overrides(CompiledAgent, "update"):
-            return super()._fit_rows(*columns)
-        self.fit_compiled(*columns)
-
-    def fit_compiled(self, *columns: np.ndarray) -> None:
-        """Apply the rules to checked columns."""
-        log, row, rows = Packed(_Log(*columns)), 0, len(columns[0])
-        while row < rows:
-            row = self.bound.entry.fit_rows(self.bound.state, log, row, min(row + _ROWS_PER_CALL, rows))
+    def _fit_rows(self, rows: Transitions) -> None:
+        if overrides(self, CompiledAgent, "update", "end_episode"):
+            return super()._fit_rows(rows)
+        log, row, count = Packed(rows), 0, len(rows.obs)
+        while row < count:
+            binding = self._bound()
+            state = binding.state(len(rows.next_masks) > 0)
+            row = binding.entry.fit_rows(state, log, row, min(row + _ROWS_PER_CALL, count))
             self.attend()

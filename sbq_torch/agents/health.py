@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..errors import DivergenceError
-from ..jit import inline
+from sbq_torch.errors import DivergenceError
+from sbq_torch.jit import inline
 
 MEAN_ERROR, PEAK_ERROR, PEAK_REWARD = range(3)
 _OVERFLOWING = 1e150

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import sbq_torch
+from sbq_torch.errors import InputError, one_of
+from sbq_torch.settings.imports import import_object
+from sbq_torch.settings.plain import PYTHON_OBJECT, is_python_object
+from sbq_torch.storage.checkpoints import read_checkpoint, space_from_data, understanding
 
-from ..checkpoints import read_checkpoint, space_from_data
-from ..errors import InputError, one_of
-from ..imports import import_object
-from ..settings import PYTHON_OBJECT, is_python_object
+from . import snapshots
 from .base import Agent
 
 AGENTS = {
@@ -40,38 +41,37 @@ def load(path: str | os.PathLike[str], **settings: Any) -> Agent:
     So a user's agent class must already be imported, and settings that were Python functions must be passed again.
     Other `settings` replace the saved ones.
     """
-    snapshot = read_checkpoint(Path(path))["agent"]
-    cls = _known_class(snapshot["class"])
-    # A user's class may fix settings of its base, so it gets only those that it was given.
-    built_with = snapshot["settings" if cls.__module__.startswith("sbq_torch.") else "given"]
-    for name, value in (built_with | snapshot["changed"] | settings).items():
-        if is_python_object(value):
-            raise InputError(
-                f"{name} was the Python object {value[PYTHON_OBJECT]}; pass it again: load(path, {name}=...)"
-            )
-    built_with = built_with | {
-        name: value
-        for name, value in settings.items()
-        if name not in snapshot["changed"] or is_python_object(built_with.get(name))
-    }
-    agent = cls(space_from_data(snapshot["observation_space"]), space_from_data(snapshot["action_space"]), **built_with)
-    agent.restore(snapshot)
-    for name in settings.keys() & snapshot["changed"].keys():
-        setattr(agent, name, settings[name])
-    # Assignments made before learning began are part of the run's identity, whichever way they were rebuilt.
-    agent.initial_settings |= {name: snapshot["settings"][name] for name in snapshot["changed"]}
+    saved = read_checkpoint(Path(path))["agent"]
+    with understanding(Path(path)):
+        cls, changed = _known_class(saved["class"]), saved["changed"]
+        spaces = space_from_data(saved["observation_space"]), space_from_data(saved["action_space"])
+        for name, value in (saved["given"] | changed | settings).items():
+            if is_python_object(value):
+                raise InputError(
+                    f"{name} was the Python object {value[PYTHON_OBJECT]}; pass it again: load(path, {name}=...)"
+                )
+        initial = {name: value for name, value in saved["settings"].items() if not is_python_object(value)}
+        # A setting that was assigned after learning began is replaced afterwards, so that the run stays the same run.
+        later = {name: value for name, value in settings.items() if name in changed and name in initial}
+        arguments = saved["given"] | {name: value for name, value in settings.items() if name not in later}
+        agent = snapshots.build(cls, spaces, arguments, initial)
+        assigned = agent._setting_entries.keys() & initial.keys() - (settings.keys() - later.keys())
+        snapshots.adopt(agent, {name: initial[name] for name in assigned})
+        snapshots.restore(agent, saved | {"changed": {name: changed[name] for name in changed.keys() - settings}})
+    for name, value in later.items():
+        setattr(agent, name, value)
     return agent
 
 
 def _known_class(path: str) -> type[Agent]:
     module, _, name = path.partition(":")
-    if module.startswith("sbq_torch.") and name in AGENTS.values():
+    if module == "sbq_torch" and name in AGENTS.values():
         return getattr(sbq_torch, name)
     named = [cls for cls in _descendants(Agent) if cls.__qualname__ == name]
     # A class saved from a script is in `__main__` there, and in a module of the script's name elsewhere.
     matches = [cls for cls in named if cls.__module__ == module or "__main__" in (module, cls.__module__)]
     if not matches:
-        raise InputError(f"the checkpoint holds a {path}; import that class before loading it")
+        raise InputError(f"the checkpoint holds a {path}; import that class first, or name it with --agent")
     return max(reversed(matches), key=lambda cls: cls.__module__ == module)
 
 

@@ -1,60 +1,94 @@
 """Learning curves: a panel per environment, a line and a 95% band per agent."""
 
 import math
+import re
+import zlib
+from typing import Any
 
 import matplotlib
 import numpy as np
-import scipy.ndimage
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
+from .intervals import mean_interval
 from .results import Group
 
 _DASHES = ("-", "--", ":", "-.")
+_COLOURS = matplotlib.color_sequences["tab10"]
+_OTHER_COLOURS = (*_COLOURS[5:7], *_COLOURS[8:], *matplotlib.color_sequences["tab20b"][::4])
+_PLACES = {"qlearning": 0, "sbq": 1, "adaptivesbq": 2, "dqn": 3, "qmeasure": 4, "random": 7, "randomagent": 7}
+_MAX_POINTS = 2000  # of a band; finer curves are thinned for it
+_LEVELS: dict[str, Any] = {
+    "best": {"color": "0.35", "linestyle": (0, (1, 2))},
+    "target": {"color": "black", "linestyle": (0, (6, 3))},
+}
 
 
-def learning_curves(groups: list[Group], smoothing: int = 1) -> Figure:
+def smoothed(values: np.ndarray, count: int) -> np.ndarray:
+    """The mean of each point and up to `count` - 1 before it, so that no curve rises before its agent did."""
+    sums = np.cumsum(np.insert(values, 0, 0.0, axis=-1), axis=-1)
+    ends = np.arange(1, values.shape[-1] + 1)
+    starts = np.maximum(ends - count, 0)
+    return (sums[..., ends] - sums[..., starts]) / (ends - starts)
+
+
+def learning_curves(groups: list[Group], smoothing: int = 1, target: float | None = None) -> Figure:
     """`smoothing` averages over that many evaluations, for display only."""
     envs = list(dict.fromkeys(group.env for group in groups))
     agents = list(dict.fromkeys(group.agent for group in groups))
-    styles = {agent: _style(agent, agents) for agent in agents}
+    styles = {agent: style_of(agent, agents) for agent in agents}
     columns = math.ceil(math.sqrt(len(envs)))
     rows = math.ceil(len(envs) / columns)
     size = (7.5, 4.8) if len(envs) == 1 else (4.2 * columns, 3 * rows + 0.5)
-    figure = Figure(figsize=size, layout="constrained")
-
-    def smooth(values: np.ndarray) -> np.ndarray:
-        return scipy.ndimage.uniform_filter1d(values, smoothing, mode="nearest")
-
+    figure, drawn = Figure(figsize=size, layout="constrained"), {}
     for position, env in enumerate(envs):
         axes = figure.add_subplot(rows, columns, position + 1, xlabel="steps", ylabel="mean return")
-        axes.set_title(env, parse_math=False, wrap=True)
-        for group in (group for group in groups if group.env == env):
-            steps, style = group.curves.steps, styles[group.agent]
-            axes.plot(steps, smooth(group.curves.returns.mean(axis=0)), marker="o" * (len(steps) < 3), **style)
-            if band := group.curves.band():
-                axes.fill_between(band[0], smooth(band[1]), smooth(band[2]), color=style["color"], alpha=0.18, lw=0)
-        if len(steps) > 2 and np.diff(steps).max() > 4 * steps[1]:  # evaluations spread out, so the axis does too
-            axes.set_xscale("log")
-            axes.set_xlim(steps[1], None)
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
-    lines = [Line2D([], [], **styles[agent]) for agent in agents]
-    legend = figure.legend(
-        lines, agents, loc="outside lower center", ncols=min(len(agents), 2 + 2 * columns), frameon=False
-    )
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+        axes.set_title(_as_text(env), wrap=True)
+        here = [group for group in groups if group.env == env]
+        _draw_curves(axes, here, styles, smoothing)
+        best = next((group.best for group in here if group.best is not None), None)
+        for name, level in {"best": best, "target": target}.items():
+            if level is not None:
+                drawn[name] = axes.axhline(level, linewidth=1, **_LEVELS[name])
+    lines = [*(Line2D([], [], **styles[agent]) for agent in agents), *drawn.values()]
+    labels = [*map(_as_text, agents), *({"best": "optimal or scripted"}.get(name, name) for name in drawn)]
+    figure.legend(lines, labels, loc="outside lower center", ncols=min(len(lines), 2 + 2 * columns), frameon=False)
     return figure
 
 
-def _style(agent: str, agents: list[str]) -> dict:
-    """One colour per agent, and a dash per preset of it."""
-    families = list(dict.fromkeys(name.partition("@")[0] for name in agents))
-    family = agent.partition("@")[0]
-    colours = matplotlib.color_sequences["tab10"]
-    turn, colour = divmod(families.index(family), len(colours))
-    variant = sorted(name for name in agents if name.partition("@")[0] == family).index(agent)
-    return {"color": colours[colour], "linestyle": _DASHES[(turn + variant) % len(_DASHES)], "linewidth": 1.5}
+def _as_text(name: str) -> str:
+    """Matplotlib reads what lies between dollar signs as a formula, and hides a label that begins with "_"."""
+    return name.replace("$", r"\$").replace("_", " _", name.startswith("_"))
+
+
+def _draw_curves(axes: Any, groups: list[Group], styles: dict[str, Any], smoothing: int) -> None:
+    for group in groups:
+        steps, style, returns = group.curves.steps, styles[group.agent], smoothed(group.curves.returns, smoothing)
+        axes.plot(steps, returns.mean(axis=0), marker="o" * (len(steps) < 3), **style)
+        thinned = slice(None, None, 1 + len(steps) // _MAX_POINTS)
+        band = np.clip(mean_interval(returns[:, thinned]), *_visible(groups))
+        axes.fill_between(steps[thinned], *band, color=style["color"], alpha=0.18, lw=0)
+    if len(steps) > 2 and np.diff(steps).max() > 4 * steps[1]:  # evaluations spread out, so the axis does too
+        axes.set_xscale("log")
+        axes.set_xlim(steps[1], None)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _visible(groups: list[Group]) -> tuple[float, float]:
+    """The range of all returns. A band can reach far past it, and would flatten the curves."""
+    return min(group.curves.returns.min() for group in groups), max(group.curves.returns.max() for group in groups)
+
+
+def _colour(agent: str) -> Any:
+    family = re.split(r"@| \(", agent)[0]
+    place = _PLACES.get(family.replace("-", "").lower())
+    return _OTHER_COLOURS[zlib.crc32(family.encode()) % len(_OTHER_COLOURS)] if place is None else _COLOURS[place]
+
+
+def style_of(agent: str, agents: list[str]) -> dict[str, Any]:
+    """The colour follows from the agent's name alone. Those that share one, such as its presets, differ in dashes."""
+    alike = sorted(name for name in agents if _colour(name) == _colour(agent))
+    return {"color": _colour(agent), "linestyle": _DASHES[alike.index(agent) % len(_DASHES)], "linewidth": 1.5}

@@ -12,10 +12,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sbq_envs import BENCHMARKS
+import gymnasium
 
-from ..agents.registry import AGENTS
-from ..errors import InputError, one_of
+from sbq_envs import BENCHMARKS
+from sbq_torch.agents.registry import AGENTS
+from sbq_torch.errors import InputError, one_of
+from sbq_torch.settings.plain import plain
 
 PRESETS = ("tuned", "paper", "none")
 ENV = "env"  # in place of an agent's name: the setting is the environment's
@@ -57,8 +59,21 @@ def read_settings(path: Path) -> dict[str, Any]:
 def preset_overrides(preset: str, env: str) -> list[Override]:
     if one_of("preset", preset, PRESETS) == "none":
         return []
-    text = (importlib.resources.files("sbq_envs") / "presets" / f"{preset}.toml").read_text(encoding="utf-8")
-    return scope(tomllib.loads(text), [env], ())
+    table = tomllib.loads((importlib.resources.files("sbq_envs") / "presets" / f"{preset}.toml").read_text("utf-8"))
+    return [
+        override
+        for override in scope(table, [env, *table.keys() & gymnasium.registry], ())
+        if override.env in (None, env)
+    ]
+
+
+def is_as_tuned(env: str, settings: Mapping[str, Any]) -> bool:
+    """Whether these settings leave a task as it was when its preset was tuned. `compiled` gives the same task."""
+    defaults = BENCHMARKS[env].settings if env in BENCHMARKS else {}
+    return all(
+        key == "compiled" or (key in defaults and plain(value) == plain(defaults[key]))
+        for key, value in settings.items()
+    )
 
 
 def scope(settings: Mapping[str, Any], envs: Collection[str], agents: Collection[str]) -> list[Override]:

@@ -10,65 +10,22 @@ from typing import Any
 import gymnasium
 
 import sbq_envs
+from sbq_torch.agents.base import Agent
+from sbq_torch.agents.registry import AGENTS, agent_class
+from sbq_torch.errors import InputError, one_of, whole
+from sbq_torch.settings.declared import defaults_of
+from sbq_torch.storage.files import refuse_links
+from sbq_torch.storage.run_folder import RunFolder
+from sbq_torch.training.identity import Preset, reconciled
 
-from ..agents.base import Agent
-from ..agents.registry import AGENTS, agent_class
-from ..errors import InputError, one_of, whole
-from ..imports import import_object
-from ..run_folder import RunFolder
-from ..settings import defaults_of
-from ..training.trainer import Trainer
 from . import overrides
 from .overrides import Override
+from .run import Run
 
 FIRST_TUNING_SEED = 2**32  # studies report on the seeds below this, and tuning uses those from it on
 DEFAULT_STEPS = 100_000
+MAX_ENVS = 256
 Settings = Mapping[str, Any] | str | os.PathLike[str]
-_IMPORT_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
-
-
-@dataclasses.dataclass(frozen=True)
-class Run:
-    """All that a worker needs to do one run."""
-
-    env: str
-    agent: str | type[Agent]
-    label: str
-    env_settings: dict[str, Any]
-    agent_settings: dict[str, Any]
-    protocol: dict[str, Any]  # Trainer's eval_ arguments
-    steps: int
-    seed: int = 0
-    folder: Path | None = None
-
-    def __str__(self) -> str:
-        return f"{self.env}/{self.label}/seed-{self.seed}"
-
-    @property
-    def agent_class(self) -> type[Agent]:
-        return agent_class(self.agent) if isinstance(self.agent, str) else self.agent
-
-    def make_env(self) -> gymnasium.Env:
-        return sbq_envs.make(self.env, **self.env_settings)
-
-    def trainer(self, **options: Any) -> Trainer:
-        env = self.make_env()
-        settings = {key: _resolve(key, value, env) for key, value in self.agent_settings.items()}
-        try:
-            agent = self.agent_class(env.observation_space, env.action_space, seed=self.seed, **settings)
-        except (InputError, TypeError) as error:
-            raise InputError(f"{self.label} on {self.env}: {error}") from error
-        return Trainer(agent, env, self.folder, self.seed, eval_env=self.make_env, **self.protocol, **options)
-
-
-def _resolve(key: str, value: Any, env: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if (key, value) == ("metric", "benchmark"):
-        if not hasattr(env, "metric"):
-            raise InputError("this environment carries no metric; use metric=auto")
-        return env.metric
-    return import_object(value) if _IMPORT_PATH.fullmatch(value) else value
 
 
 def folder_name(name: str) -> str:
@@ -91,6 +48,7 @@ def plan_pairs(
     preset: str = "tuned",
     eval_every: int | None = None,
     eval_episodes: int | None = None,
+    parallel_envs: int = 1,
 ) -> list[Run]:
     """One run per environment and agent, with its settings worked out but no seed or folder yet."""
     envs, agents = _listed("environment", envs), _listed("agent", agents)
@@ -106,7 +64,7 @@ def plan_pairs(
         _check_used(scoped, envs, [*labels, *names], set().union(*takes), from_file)
         given += scoped
 
-    runs = []
+    runs, count = [], whole("envs", parallel_envs, 1, MAX_ENVS)
     for env in envs:
         benchmark, protocol = sbq_envs.BENCHMARKS.get(env), {}
         if benchmark:
@@ -117,10 +75,20 @@ def plan_pairs(
             protocol["eval_episodes"] = eval_episodes
         budget = whole("steps", steps, 1) if steps is not None else benchmark.steps if benchmark else DEFAULT_STEPS
         for agent, name, label, known in zip(agents, names, labels, takes, strict=True):
-            applying = overrides.preset_overrides(label.partition("@")[2] or preset, env) + given
-            agent_settings = overrides.for_agent(applying, env, (name, label), known)
-            runs.append(Run(env, agent, label, overrides.for_env(applying, env), agent_settings, protocol, budget))
+            run = Run(env, agent, label, overrides.for_env(given, env), {}, protocol, budget, envs=count)
+            chosen = overrides.for_agent(given, env, (name, label), known)
+            runs.append(_with_preset(run, label.partition("@")[2] or preset, (name, label), known, chosen))
     return runs
+
+
+def _with_preset(run: Run, asked: str, names: tuple[str, str], takes: set[str], chosen: dict[str, Any]) -> Run:
+    preset = overrides.for_agent(overrides.preset_overrides(asked, run.env), run.env, names, takes)
+    is_tuned = asked == "tuned" and bool(preset)
+    if is_tuned and not overrides.is_as_tuned(run.env, run.env_settings):
+        preset = {}
+    tuned = tuple(preset.keys() - chosen.keys()) if is_tuned and names[0] in AGENTS else ()
+    origin = Preset(asked, asked if preset else "none", is_tuned)
+    return dataclasses.replace(run, agent_settings=preset | chosen, preset=origin, tuned=tuple(sorted(tuned)))
 
 
 def _check_used(given: list[Override], envs: list[str], agents: list[str], takes: set[str], from_file: bool) -> None:
@@ -148,20 +116,20 @@ def plan_study(
     """Return the runs of environments x agents x seeds, having checked every setting and folder.
 
     An agent is a name, `module:Class` or a class; `name@preset` gives it a preset of its own. The options are `steps`,
-    `settings` (a dict, a TOML file, or a list of these, later ones winning), `preset`, `eval_every` and
-    `eval_episodes`.
+    `settings` (a dict, a TOML file, or a list of these, later ones winning), `preset`, `eval_every`,
+    `eval_episodes` and `parallel_envs` (the copies of the environment that each run steps together).
     """
     seeds = [whole("a seed", seed, 0, FIRST_TUNING_SEED - 1) for seed in _listed("seed", seeds)]
     runs: dict[Path, Run] = {}
     for pair in plan_pairs(envs, agents, **options):
-        trainer = pair.trainer()
-        config = trainer.config()
-        trainer.env.close()
+        with pair.training() as trainer:
+            config = trainer.config()
         for seed in seeds:
             folder = Path(out, folder_name(pair.env), folder_name(pair.label), f"seed-{seed}").absolute()
             if folder in runs:
                 raise InputError(f"{pair} and {runs[folder]} would share the folder {folder}; rename one")
+            refuse_links(folder, Path(out))
             config["seed"] = config["agent"]["settings"]["seed"] = seed
-            RunFolder(folder).check(config)
+            reconciled(config, RunFolder(folder), pair.preset)
             runs[folder] = dataclasses.replace(pair, seed=seed, folder=folder)
     return list(runs.values())

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from ..errors import whole
-from ..files import csv_text, replacing, write_text
-from .curves import Estimate
+from sbq_torch.errors import number, whole
+from sbq_torch.storage.files import csv_text, replacing, write_text
+
 from .figure import learning_curves
+from .intervals import MIN_SEEDS, Estimate
 from .results import read_results
 
 Table = list[dict[str, Any]]
@@ -23,9 +24,15 @@ HEADINGS = {
     "steps": "Steps",
     "steps_to_90": "Steps to 90%",
     "runs_reaching_90": "Runs reaching 90%",
+    "steps_to_target": "Steps to target",
+    "runs_reaching_target": "Runs reaching target",
     "area": "Area under curve",
     "final_return": "Final return",
     "cpu_seconds": "CPU seconds",
+    "differs_in": "Settings that differ",
+    "same_gamma": "Same gamma",
+    "trial": "Trial",
+    "loss": "Loss",
     "tasks": "Tasks",
     "area_iqm": "Area under curve",
     "final_iqm": "Final normalised return",
@@ -42,17 +49,26 @@ class Report(NamedTuple):
     folder: Path
 
 
-def write_report(runs: str | os.PathLike[str], out: str | os.PathLike[str] | None = None, smoothing: int = 1) -> Report:
-    """Report on every run under a folder. The files go into `out`, by default that same folder."""
+def write_report(
+    runs: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    smoothing: int = 1,
+    target: float | None = None,
+) -> Report:
+    """Report on every run under a folder. The files go into `out`, by default that same folder.
+
+    With a `target` return, it also gives the steps to reach that.
+    """
+    target = None if target is None else number("target", target)
     smoothing, results = whole("smoothing", smoothing, 1), read_results(Path(runs))
     report = Report(
-        results.summary(), results.across_tasks(), results.improvements(), results.left_out, Path(out or runs)
+        results.summary(target), results.across_tasks(), results.improvements(), results.left_out, Path(out or runs)
     )
     report.folder.mkdir(parents=True, exist_ok=True)
     for name in ("summary", "across_tasks", "improvements"):
         write_text(report.folder / f"{name}.csv", csv_text([_flat(row) for row in getattr(report, name)]))
 
-    figure, png = learning_curves(results.groups, smoothing), io.BytesIO()
+    figure, png = learning_curves(results.groups, smoothing, target), io.BytesIO()
     figure.savefig(png, format="png", dpi=110)
     figure.set_layout_engine("none")  # laid out once is enough
     with replacing(report.folder / "curves.png") as file:
@@ -67,6 +83,8 @@ def write_report(runs: str | os.PathLike[str], out: str | os.PathLike[str] | Non
         headings=HEADINGS,
         cell=cell,
         smoothing=smoothing,
+        target=target,
+        min_seeds=MIN_SEEDS,
         picture=base64.b64encode(png.getvalue()).decode(),
     )
     write_text(report.folder / "report.html", page)
@@ -74,11 +92,11 @@ def write_report(runs: str | os.PathLike[str], out: str | os.PathLike[str] | Non
 
 
 def _flat(row: dict[str, Any]) -> dict[str, Any]:
-    """An estimate takes three columns. "inf" steps were never reached, and an empty cell does not apply."""
+    """An estimate takes three columns. "inf" is never, and an empty cell is withheld or does not apply."""
     flat: dict[str, Any] = {}
     for name, value in row.items():
-        if isinstance(value, Estimate) or name == "steps_to_90":
-            numbers = [None if math.isnan(number) else number for number in value or [math.nan] * 3]
+        if isinstance(value, Estimate) or name.startswith("steps_to"):
+            numbers = [None if math.isnan(entry) else entry for entry in value or [math.nan] * 3]
             flat |= dict(zip((name, f"{name}_low", f"{name}_high"), numbers, strict=True))
         else:
             flat[name] = value
@@ -88,11 +106,11 @@ def _flat(row: dict[str, Any]) -> dict[str, Any]:
 def cell(row: dict[str, Any], name: str) -> tuple[str, str]:
     """A table's entry as text: the value, and its interval if it has one."""
 
-    def text(number: float) -> str:
-        if number == math.inf:
+    def text(figure: float) -> str:
+        if figure == math.inf:
             return "never"
-        whole_number = isinstance(number, int) or name == "steps_to_90" or abs(number) >= 1000
-        return f"{number:,.0f}" if whole_number else f"{number:#.3g}".rstrip(".")
+        whole_number = isinstance(figure, int) or name.startswith("steps_to") or abs(figure) >= 1000
+        return f"{figure:,.0f}" if whole_number else f"{figure:#.3g}".rstrip(".")
 
     value = row[name]
     if isinstance(value, Estimate):

@@ -3,7 +3,6 @@
 import collections
 import itertools
 import json
-import zlib
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import InputError
-from ..run_folder import RunFolder
-from .curves import Curves, Estimate, chance_of_improvement, interquartile_mean, mean_height, steps_to_target
+from sbq_torch.errors import InputError
+from sbq_torch.storage.run_folder import Columns, RunFolder
+from sbq_torch.training.protocol import Protocol
+
+from .curves import Curves, mean_height
+from .intervals import Estimate, chance_of_improvement, interquartile_mean
 
 
 @dataclass
@@ -25,6 +27,8 @@ class Group:
     seeds: list[int]
     cpu_seconds: list[float]
     curves: Curves
+    conditions: dict[str, Any]  # the agent's settings, its preset and how it was evaluated
+    best: float | None  # the optimal return, or a scripted policy's
 
     def scores_until(self, steps: float) -> tuple[np.ndarray, np.ndarray]:
         """Each run's area and final score over the first `steps`."""
@@ -41,24 +45,29 @@ class Results:
     def group(self, env: str, agent: str) -> Group:
         return next(group for group in self.groups if (group.env, group.agent) == (env, agent))
 
-    def summary(self) -> list[dict[str, Any]]:
+    def differences(self, group: Group) -> dict[str, Any]:
+        """A group's conditions that some other group on its environment has too, with another value."""
+        others = [other.conditions for other in self.groups if other.env == group.env]
+        return {
+            name: value
+            for name, value in group.conditions.items()
+            if any(other.get(name, value) != value for other in others)
+        }
+
+    def summary(self, target: float | None = None) -> list[dict[str, Any]]:
         rows = []
         for group in self.groups:
             curves = group.curves
-            reached = None if curves.normalised is None else steps_to_target(curves.steps, curves.normalised) < np.inf
-            rows.append(
-                {
-                    "env": group.env,
-                    "agent": group.agent,
-                    "runs": len(group.seeds),
-                    "steps": int(curves.steps[-1]),
-                    "steps_to_90": curves.steps_to_target(),
-                    "runs_reaching_90": None if reached is None else int(reached.sum()),
-                    "area": curves.area(),
-                    "final_return": curves.final_return(),
-                    "cpu_seconds": float(np.mean(group.cpu_seconds)),
+            row = {"env": group.env, "agent": group.agent, "runs": len(group.seeds), "steps": int(curves.steps[-1])}
+            row |= {"steps_to_90": curves.steps_to(), "runs_reaching_90": curves.runs_reaching()}
+            if target is not None:
+                row |= {
+                    "steps_to_target": curves.steps_to(target),
+                    "runs_reaching_target": curves.runs_reaching(target),
                 }
-            )
+            row |= {"area": curves.area(), "final_return": curves.final_return()}
+            differences = (f"{name}={json.dumps(value)}" for name, value in self.differences(group).items())
+            rows.append(row | {"cpu_seconds": float(np.mean(group.cpu_seconds)), "differs_in": ", ".join(differences)})
         return rows
 
     def _comparable(self) -> dict[str, dict[str, tuple[np.ndarray, np.ndarray]]]:
@@ -93,9 +102,9 @@ class Results:
                 names = (first, second)
                 if chance.value < 0.5:
                     names, chance = (second, first), Estimate(1 - chance.value, 1 - chance.high, 1 - chance.low)
-                rows.append(
-                    {"agent": names[0], "versus": names[1], "tasks": len(tasks), "chance_of_improvement": chance}
-                )
+                discounts = [{self.group(task, name).conditions.get("gamma") for name in names} for task in tasks]
+                row = {"agent": names[0], "versus": names[1], "tasks": len(tasks), "chance_of_improvement": chance}
+                rows.append(row | {"same_gamma": "yes" if max(map(len, discounts)) == 1 else "no"})
         return rows
 
 
@@ -110,12 +119,38 @@ class _Kind(NamedTuple):
     folder: Path | None  # of a study's seeds
 
 
-def _kind(path: Path, config: dict[str, Any], steps: int) -> _Kind:
-    agent, in_study = config["agent"], path.name == f"seed-{config['seed']}"
-    setup = json.dumps([agent["class"], agent["settings"] | {"seed": None}, config["evaluation"]], sort_keys=True)
-    env = json.dumps({key: value for key, value in config["env"].items() if key != "name"}, sort_keys=True)
-    label = path.parent.name if in_study else agent["class"].partition(":")[2]
-    return _Kind(config["env"]["name"], env, label, setup, steps, path.parent if in_study else None)
+class StoredRun(NamedTuple):
+    seed: int
+    path: Path
+    config: dict[str, Any]
+    status: dict[str, Any]
+    columns: Columns
+
+    def conditions(self) -> dict[str, Any]:
+        settings = {name: value for name, value in self.config["agent"]["settings"].items() if name != "seed"}
+        protocol = {f"eval_{name}": value for name, value in self.config["evaluation"].items()}
+        return settings | protocol | {"masks": bool(self.status.get("masked"))}
+
+    def kind(self) -> _Kind:
+        cls, env, in_study = self.config["agent"]["class"], self.config["env"], self.path.name == f"seed-{self.seed}"
+        setup = json.dumps([cls, self.conditions()], sort_keys=True)
+        details = json.dumps({key: value for key, value in env.items() if key != "name"}, sort_keys=True)
+        label = self.path.parent.name if in_study else cls.partition(":")[2]
+        return _Kind(env["name"], details, label, setup, self.status["steps"], self.path.parent if in_study else None)
+
+
+def read_run(path: Path) -> StoredRun:
+    folder = RunFolder(path)
+    config = folder.config()
+    if config is None:
+        raise InputError("it has no config.json")
+    status, columns = folder.results()
+    protocol = Protocol(**{name: config["evaluation"][name] for name in ("every", "growth", "episodes", "max_steps")})
+    if columns["step"] != protocol.points(status["steps"], at_most=len(columns["step"]) + 1):
+        raise InputError(
+            f"{path / 'eval.csv'} lacks some evaluations; run the same training command again to rewrite it"
+        )
+    return StoredRun(config["seed"], path, config, status, columns)
 
 
 def _names(kind: _Kind, path: Path, kinds: Collection[_Kind]) -> tuple[str, str]:
@@ -131,29 +166,27 @@ def _names(kind: _Kind, path: Path, kinds: Collection[_Kind]) -> tuple[str, str]
     )
 
 
+def _group(names: tuple[str, str], runs: list[StoredRun]) -> Group:
+    config = runs[0].config
+    preset, scores = (config["origin"] or {}).get("preset"), config.get("scores")
+    conditions = ({"preset": preset} if preset else {}) | runs[0].conditions()
+    best = scores[-1] if isinstance(scores, list) and scores and isinstance(scores[-1], float) else None
+    seconds = [run.status["cpu_seconds"] for run in runs]
+    return Group(*names, [run.seed for run in runs], seconds, Curves([run.columns for run in runs]), conditions, best)
+
+
 def read_results(root: Path) -> Results:
     """Read every run under a folder. Unfinished and damaged ones are named in `left_out`."""
-    found: dict[_Kind, list[tuple[int, Path, float, dict[str, list[float]]]]] = collections.defaultdict(list)
+    found: dict[_Kind, list[StoredRun]] = collections.defaultdict(list)
     left_out = {}
-    for path in sorted(config.parent for config in root.rglob("config.json")):
-        folder = RunFolder(path)
+    for path in sorted({file.parent for name in ("config.json", "eval.csv") for file in root.rglob(name)}):
         try:
-            config, status, columns = folder.config() or {}, folder.status(), folder.columns()
-            if not (status["finished"] and columns):
-                raise InputError(f"unfinished, at step {int(columns.get('step', [0])[-1]):,}")
-            run = (config["seed"], path, status["cpu_seconds"], columns)
-            found[_kind(path, config, status["steps"])].append(run)
-        except (InputError, LookupError, TypeError) as error:
-            left_out[str(path)] = str(error) if isinstance(error, InputError) else "its config.json is incomplete"
+            run = read_run(path)
+            found[run.kind()].append(run)
+        except (InputError, OSError) as error:
+            left_out[str(path)] = str(error)
     if not found:
         reason = next((f" ({path}: {why})" for path, why in left_out.items()), "")
         raise InputError(f"there are no finished runs under {root}{reason}")
-
-    groups = []
-    for kind, runs in found.items():
-        seeds, paths, seconds, tables = zip(*sorted(runs), strict=True)
-        env, agent = _names(kind, paths[0], found)
-        groups.append(
-            Group(env, agent, list(seeds), list(seconds), Curves(tables, zlib.crc32(f"{env}{agent}".encode())))
-        )
-    return Results(groups, left_out)
+    ordered = {kind: sorted(runs, key=lambda run: (run.seed, run.path)) for kind, runs in found.items()}
+    return Results([_group(_names(kind, runs[0].path, found), runs) for kind, runs in ordered.items()], left_out)

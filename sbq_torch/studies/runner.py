@@ -1,16 +1,18 @@
 """Doing the runs of a study."""
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ..errors import InputError
-from ..run_folder import RunFolder
-from .plan import Run
+from sbq_torch.errors import InputError
+from sbq_torch.storage.run_folder import RunFolder
+
 from .progress import progress_bar
-from .workers import Task, run_tasks
+from .results import read_run
+from .run import Run
+from .tasks import Task
+from .workers import run_tasks
 
 
 def run_study(
@@ -29,7 +31,8 @@ def run_study(
         return total - left, f"{len(runs) - len(pending)}/{len(runs)} runs"
 
     tasks = [Task(functools.partial(_train, run), (run.env, str(run.agent))) for run in todo]
-    with run_tasks(tasks, jobs, scheduler) as outcomes, progress_bar(total, poll, progress):
+    shared = _folder(runs[0]).path.parent if runs else Path()
+    with run_tasks(tasks, jobs, scheduler, shared) as outcomes, progress_bar(total, poll, progress):
         for position, outcome in outcomes:
             pending.remove(position)
             if outcome.error:
@@ -39,8 +42,7 @@ def run_study(
 
 
 def _train(run: Run, checkpoint: Callable[..., None]) -> None:
-    trainer = run.trainer(callbacks=[checkpoint])
-    with contextlib.closing(trainer.env):
+    with run.training(callbacks=[checkpoint]) as trainer:
         trainer.train(max(run.steps - trainer.steps, 0))
 
 
@@ -56,9 +58,7 @@ def _steps_done(run: Run) -> int:
 
 
 def _is_finished(run: Run) -> bool:
-    folder = _folder(run)
     try:
-        status = folder.status()
+        return run.steps <= read_run(_folder(run).path).status["steps"] and _folder(run).checkpoint.exists()
     except InputError:
         return False
-    return status["finished"] and run.steps <= status["steps"] == _steps_done(run) and folder.checkpoint.exists()

@@ -14,17 +14,21 @@ import numpy as np
 import optuna
 import tomli_w
 
-from ..agents.sbq import SBQ
-from ..errors import DivergenceError, InputError, whole
-from ..files import write_text
-from ..run_folder import RunFolder
-from ..settings import first_difference, plain
-from ..training.environments import model_of
-from .curves import Curves, mean_height, steps_to_target
+from sbq_torch.agents.sbq.agent import SBQ
+from sbq_torch.errors import DivergenceError, InputError, number, whole
+from sbq_torch.settings.plain import first_difference, plain
+from sbq_torch.storage.files import csv_text, refuse_links, write_text
+from sbq_torch.storage.run_folder import RunFolder
+from sbq_torch.tasks.description import model_of
+from sbq_torch.tasks.protocols import HasMetric
+
+from .curves import Curves, mean_height
 from .overrides import read_settings
-from .plan import FIRST_TUNING_SEED, Run, folder_name, plan_pairs
+from .plan import FIRST_TUNING_SEED, folder_name, plan_pairs
 from .progress import progress_bar
-from .workers import Task, run_tasks
+from .run import Run
+from .tasks import Task
+from .workers import run_tasks
 
 _SHORTFALL_WEIGHT = 20.0  # 1% of the final normalised return is worth 20% of the steps
 _TRIALS_PER_FINALIST = 12
@@ -39,11 +43,18 @@ class Search:
     trials: int
     seeds: int
     folder: Path
+    target: float | None
 
     @property
     def config(self) -> dict[str, Any]:
-        runs = [{key: value for key, value in vars(run).items() if key not in ("folder", "seed")} for run in self.runs]
-        return plain({"seeds": self.seeds} | {f"task {position}": run for position, run in enumerate(runs)})
+        runs = [
+            {key: value for key, value in vars(run).items() if key not in ("folder", "seed", "preset", "tuned")}
+            for run in self.runs
+        ]
+        return plain(
+            {"seeds": self.seeds, "target": self.target}
+            | {f"task {position}": run for position, run in enumerate(runs)}
+        )
 
     def read(self) -> dict[str, Any]:
         path = self.folder / "trials.json"
@@ -73,32 +84,38 @@ def _rounded(value: Any) -> Any:
     return float(f"{value:.3g}") if isinstance(value, float) else plain(value)
 
 
-def loss(curves: Curves, has_optimum: bool) -> float:
-    """Lower is better: the log of the steps to 90% plus the final shortfall, or else minus the area under the curve."""
-    mean = curves.scores.mean(axis=0)
-    if not has_optimum:
-        return -float(mean_height(curves.steps, mean))
-    steps = min(float(steps_to_target(curves.steps, mean)), 2 * curves.steps[-1])
-    final = mean[curves.steps >= 0.8 * curves.steps[-1]].mean()
-    return math.log(max(steps, 1.0)) + _SHORTFALL_WEIGHT * (1 - final)
+def loss(curves: Curves, has_optimum: bool, target: float | None = None) -> float:
+    """Lower is better: the log of the steps to the goal plus the final shortfall, or else minus the area."""
+    steps = curves.steps_to(target)
+    if steps is None or (target is None and not has_optimum):
+        return -float(mean_height(curves.steps, curves.scores.mean(axis=0)))
+    late = curves.steps >= 0.8 * curves.steps[-1]
+    if target is None:
+        shortfall = 1 - curves.scores[:, late].mean()
+    else:  # as a share of the way from the untrained agent's return
+        shortfall = max(target - curves.returns[:, late].mean(), 0) / (abs(target - curves.returns[:, 0].mean()) or 1)
+    return math.log(max(min(steps.value, 2 * curves.steps[-1]), 1.0)) + _SHORTFALL_WEIGHT * float(shortfall)
 
 
-def _try(search: Search, settings: dict[str, Any], seeds: range, checkpoint: Callable[..., None]) -> float | None:
-    """The mean loss over the search's environments, or None if a run diverged."""
-    losses = []
+def _try(search: Search, settings: dict[str, Any], seeds: range, checkpoint: Callable[..., None]) -> dict[str, Any]:
+    """The mean loss over the search's environments, or None if a run diverged, and the scores on each."""
+    scores: list[dict[str, Any]] = []
     for run in search.runs:
         histories = []
         for seed in seeds:
-            seeded = dataclasses.replace(
-                run, seed=FIRST_TUNING_SEED + seed, agent_settings=settings | run.agent_settings
-            )
-            trainer = seeded.trainer(callbacks=[checkpoint])
-            try:
-                histories.append(trainer.train(run.steps).history)
-            except DivergenceError:
-                return None
-        losses.append(loss(Curves.from_histories(histories), model_of(trainer.env) is not None))
-    return float(np.mean(losses))
+            merged = settings | run.agent_settings
+            seeded = dataclasses.replace(run, seed=FIRST_TUNING_SEED + seed, agent_settings=merged)
+            with seeded.training(callbacks=[checkpoint]) as trainer:
+                try:
+                    histories.append(trainer.train(run.steps).history)
+                except DivergenceError:
+                    return {"loss": None, "scores": [{"env": run.env, "runs": len(seeds), "loss": None}]}
+        curves = Curves.from_histories(histories)
+        steps, has_optimum = curves.steps_to(search.target), model_of(run.make_env()) is not None
+        score: dict[str, Any] = {"env": run.env, "runs": len(seeds), "loss": loss(curves, has_optimum, search.target)}
+        score |= {"steps_to_90" if search.target is None else "steps_to_target": steps and plain(steps.value)}
+        scores.append(score | {"area": curves.area().value, "final_return": curves.final_return().value})
+    return {"loss": float(np.mean([score["loss"] for score in scores])), "scores": scores}
 
 
 def _new_study(seed: int) -> optuna.Study:
@@ -120,12 +137,12 @@ def _next_trial(search: Search, done: list[dict[str, Any]], has_metric: bool) ->
     return {"settings": settings, "params": asked.params, "ranges": texts}
 
 
-def _rank(trial: dict[str, Any], key: str = "loss") -> float:
-    return math.inf if trial[key] is None else trial[key]
+def _rank(result: dict[str, Any]) -> float:
+    return math.inf if result["loss"] is None else result["loss"]
 
 
 def _search(search: Search, checkpoint: Callable[..., None]) -> dict[str, Any]:
-    has_metric = all(hasattr(run.make_env(), "metric") for run in search.runs)
+    has_metric = all(isinstance(run.make_env(), HasMetric) for run in search.runs)
     with RunFolder(search.folder).locked():
         record = search.read()
         done = record["trials"]
@@ -135,19 +152,18 @@ def _search(search: Search, checkpoint: Callable[..., None]) -> dict[str, Any]:
 
         while len(done) < search.trials:
             trial = _next_trial(search, done, has_metric)
-            done.append(trial | {"loss": _try(search, trial["settings"], range(search.seeds), checkpoint)})
+            done.append(trial | _try(search, trial["settings"], range(search.seeds), checkpoint))
             save()
-        # The best of many noisy trials is partly luck, so the leaders meet again on fresh seeds.
-        finalists = sorted(done[: search.trials], key=_rank)[: max(1, search.trials // _TRIALS_PER_FINALIST)]
-        if len(finalists) > 1:
-            fresh = range(search.seeds, (1 + _FINAL_SEEDS) * search.seeds)
-            for trial in (trial for trial in finalists if "final_loss" not in trial):
-                trial["final_loss"] = _try(search, trial["settings"], fresh, checkpoint)
-                save()
-            finalists.sort(key=lambda trial: _rank(trial, "final_loss"))
-    if finalists[0]["loss"] is None:
+        # The best of many noisy trials is partly luck, so the leaders meet again on fresh seeds, with the defaults.
+        leaders = sorted(done[: search.trials], key=_rank)[: max(1, search.trials // _TRIALS_PER_FINALIST)]
+        finalists, fresh = [done[0], *leaders], range(search.seeds, (1 + _FINAL_SEEDS) * search.seeds)
+        for trial in (trial for trial in finalists if "final" not in trial):
+            trial["final"] = _try(search, trial["settings"], fresh, checkpoint)
+            save()
+    best = min(finalists, key=lambda trial: _rank(trial["final"]))
+    if best["final"]["loss"] is None:
         raise DivergenceError("every trial diverged; narrow the search space")
-    return finalists[0]["settings"]
+    return {"settings": best["settings"], "best": best["final"]["scores"], "defaults": done[0]["final"]["scores"]}
 
 
 def tune(
@@ -158,6 +174,7 @@ def tune(
     trials: int = 50,
     seeds: int = 3,
     shared: bool = False,
+    target: float | None = None,
     jobs: int = 1,
     scheduler: str | None = None,
     progress: bool = True,
@@ -165,18 +182,21 @@ def tune(
 ) -> dict[str, str]:
     """Search each agent's `search_space` and write the winners to `out/tuned.toml`. Return the errors, by search.
 
-    `seeds` is the number of runs per trial. `shared` finds one setting for all the environments. The options are
-    those of `plan_study`; what they set stays fixed, and no preset applies unless one is named.
+    `seeds` is the number of runs per trial. `shared` finds one setting for all the environments. With a `target`
+    return, the search is for the fewest steps to it. `out/scores.csv` compares each winner with the defaults. The
+    options are those of `plan_study`; what they set stays fixed, and no preset applies unless one is named.
     """
     trials, seeds = whole("trials", trials, 1), whole("seeds", seeds, 1)
+    target = None if target is None else number("target", target)
     by_search: dict[tuple[str, str], list[Run]] = {}
     options.setdefault("preset", "none")
     for run in plan_pairs(envs, agents, **options):
         run = dataclasses.replace(run, protocol={"eval_every": 1000, "eval_growth": 0.1} | run.protocol)
-        run.trainer(), run.agent_class.search_space(_new_study(0).ask())  # both refuse bad input now
+        with run.training():  # both of these refuse bad input now
+            run.agent_class.search_space(_new_study(0).ask())
         by_search.setdefault(("shared" if shared else run.env, run.label), []).append(run)
     searches = [
-        Search(tuple(runs), trials, seeds, Path(out, *map(folder_name, key)).absolute())
+        Search(tuple(runs), trials, seeds, Path(out, *map(folder_name, key)).absolute(), target)
         for key, runs in by_search.items()
     ]
 
@@ -184,22 +204,30 @@ def tune(
         done = sum(min(len(search.read()["trials"]), trials) for search in searches)
         return done, f"{done}/{trials * len(searches)} trials"
 
+    for search in searches:
+        refuse_links(search.folder, Path(out))
     poll()
     tasks = [Task(functools.partial(_search, search), key) for key, search in zip(by_search, searches, strict=True)]
-    with run_tasks(tasks, jobs, scheduler) as ends, progress_bar(trials * len(searches), poll, progress):
+    with run_tasks(tasks, jobs, scheduler, Path(out)) as ends, progress_bar(trials * len(searches), poll, progress):
         outcomes = dict(ends)
 
     path = Path(out, "tuned.toml")
     tuned = read_settings(path) if path.exists() else {}  # other searches may share this folder
-    failures = {}
+    failures, scores = {}, []
     for position, ((env, label), runs) in enumerate(by_search.items()):
         result, error = outcomes[position]
         if error:
             failures[f"{env}/{label}"] = error
             print(f"tuning {env}/{label} failed: {error}", file=sys.stderr)
             continue
-        settings = {key: value for key, value in plain(result | runs[0].agent_settings).items() if value is not None}
+        settings = {
+            key: value for key, value in plain(result["settings"] | runs[0].agent_settings).items() if value is not None
+        }
         (tuned if shared else tuned.setdefault(env, {}))[label] = settings
-    if tuned:
+        scores += [
+            {"agent": label, "trial": trial} | score for trial in ("defaults", "best") for score in result[trial]
+        ]
+    if scores:
         write_text(path, tomli_w.dumps(tuned))
+        write_text(Path(out, "scores.csv"), csv_text([{"env": score["env"]} | score for score in scores]))
     return failures

@@ -2,161 +2,149 @@
 
 import concurrent.futures
 import contextlib
-import math
+import functools
 import os
+import secrets
 import signal
-import sys
 import threading
 import time
-import traceback
-import warnings
-from collections.abc import Callable, Generator, Hashable, Iterator
+from collections.abc import Generator, Iterator
+from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
+import cloudpickle
+import filelock
 
-from ..errors import DivergenceError, InputError, NoStructureWarning, whole
-from ..training.interrupts import Interrupted
+from sbq_torch.errors import InputError, whole
+
+from .tasks import Outcome, Surroundings, Task, attempt, attempt_remotely
 
 _GRACE_SECONDS = 1.0  # to save after a stop; checkpoints are atomic, so missing it loses only time
 _CONNECT_SECONDS = 10
-_stopping = threading.Event()
-
-
-class Task(NamedTuple):
-    """`work(checkpoint)` must call `checkpoint()` often; it raises Interrupted when the study has stopped."""
-
-    work: Callable[[Callable[..., None]], Any]
-    code: Hashable  # tasks that share this need the same compiled code
-
-
-class Outcome(NamedTuple):
-    result: Any = None
-    error: str | None = None
-
-
 Ends = Generator[tuple[int, Outcome], None, None]
 
 
 @contextlib.contextmanager
-def run_tasks(tasks: list[Task], jobs: int = 1, scheduler: str | None = None) -> Iterator[Ends]:
-    """Give each task's position and outcome as it ends. A failure ends only its own task; leaving stops them all."""
+def run_tasks(tasks: list[Task], jobs: int = 1, scheduler: str | None = None, shared: Path = Path()) -> Iterator[Ends]:
+    """Give each task's position and outcome as it ends. A failure ends only its own task; leaving stops them all.
+
+    `shared` is a folder that a cluster's workers can reach.
+    """
     jobs = min(whole("jobs", jobs, 1), len(tasks))
     if scheduler:
-        with _connect(scheduler) as client:
-            yield _on_cluster(tasks, client)
+        with _connect(scheduler) as client, _lifeline(shared) as lifeline:
+            yield _on_cluster(tasks, client, lifeline)
     elif jobs > 1:
         with contextlib.closing(_in_workers(tasks, jobs)) as ends:
             yield ends
     else:
-        yield ((position, _attempt(task, lambda *_: None)) for position, task in enumerate(tasks))
+        yield ((position, attempt(task, lambda *_: None)) for position, task in enumerate(tasks))
 
 
-def _attempt(task: Task, checkpoint: Callable[..., None]) -> Outcome:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # the fastest for small networks, and sums then round alike whatever the number of jobs
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", NoStructureWarning)  # planning has said it
-            return Outcome(task.work(checkpoint))
-    except (InputError, DivergenceError, OSError) as error:
-        return Outcome(error=str(error))
-    except (Exception, SystemExit) as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        return Outcome(error=f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})")
-    finally:
-        torch.set_num_threads(threads)
-
-
-def _attempt_remotely(task: Task, folder: str, stopped: Callable[[], bool]) -> Outcome:
-    def checkpoint(*_: Any) -> None:
-        if stopped():
-            raise Interrupted
-
-    if folder not in sys.path:
-        sys.path.insert(0, folder)  # where the user's modules are
-    try:
-        return _attempt(task, checkpoint)
-    except Interrupted:
-        return Outcome(error="stopped")
-
-
-def _start_worker(lifeline: Any) -> None:
+def _serve(orders: Any, lifeline: Any, surroundings: Surroundings) -> None:
     """The lifeline closes on Ctrl-C and also when the study's process dies, so no worker is ever left behind."""
+    stopping = threading.Event()
 
     def watch() -> None:
         with contextlib.suppress(EOFError, OSError):
             lifeline.recv()
-        _stopping.set()
+        stopping.set()
         time.sleep(_GRACE_SECONDS)
         os._exit(1)
 
-    from joblib.externals.loky import process_executor
-
-    # loky would take compiled code for a memory leak, and restart the worker to compile it all again.
-    process_executor._MAX_MEMORY_LEAK_SIZE = math.inf
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            orders.send(attempt_remotely(surroundings, orders.recv_bytes(), stopping.is_set))
 
 
-def _worker_stopped() -> bool:
-    return _stopping.is_set()
+class _Worker:
+    """A process that does one task at a time, so that a crash takes down one task and not all."""
+
+    def __init__(self, context: Any, lifeline: Any, surroundings: Surroundings) -> None:
+        self.orders, theirs = context.Pipe()
+        self.process = context.Process(
+            target=_serve, args=(theirs, lifeline, surroundings), env={"OMP_NUM_THREADS": "1"}
+        )
+        self.process.start()
+        theirs.close()
+        self.position: int | None = None
+        self.code: tuple[str, ...] = ()
+
+    def stop(self) -> None:
+        self.process.terminate()
+        self.process.join()
+        self.orders.close()
 
 
 def _in_workers(tasks: list[Task], jobs: int) -> Ends:
-    from joblib.externals import loky
+    from joblib.externals.loky.backend import get_context  # its processes do not run the user's script again
 
-    lifeline, held = loky.backend.get_context().Pipe(duplex=False)
+    lifeline, held = get_context().Pipe(duplex=False)
+    new_worker = functools.partial(_Worker, get_context(), lifeline, Surroundings(tasks))
+    waiting = list(range(len(tasks)))
+    workers: list[_Worker] = []
 
-    def new_worker() -> Any:
-        # A pool each, so that a crash takes down one task and not all.
-        return loky.ProcessPoolExecutor(
-            1, initializer=_start_worker, initargs=(lifeline,), env={"OMP_NUM_THREADS": "1"}
-        )
-
-    waiting, workers = list(range(len(tasks))), [new_worker() for _ in range(jobs)]
-    codes: list[Hashable] = [None] * jobs
-    running: dict[concurrent.futures.Future, tuple[int, int]] = {}
-
-    def feed(slot: int) -> None:
+    def feed(worker: _Worker) -> None:
         """Prefer code that this worker has compiled, and then code that no other has."""
-        position = min(waiting, key=lambda at: (tasks[at].code != codes[slot], tasks[at].code in codes))
-        waiting.remove(position)
-        codes[slot] = tasks[position].code
-        running[workers[slot].submit(_attempt_remotely, tasks[position], str(Path.cwd()), _worker_stopped)] = (
-            slot,
-            position,
-        )
+        codes = [other.code for other in workers]
+        worker.position = min(waiting, key=lambda at: (tasks[at].code != worker.code, tasks[at].code in codes))
+        waiting.remove(worker.position)
+        worker.code = tasks[worker.position].code
+        with contextlib.suppress(OSError):  # if it has died, waiting for its answer will show that
+            worker.orders.send_bytes(cloudpickle.dumps(tasks[worker.position]))
+
+    def busy() -> dict[Any, _Worker]:
+        return {worker.orders: worker for worker in workers if worker.position is not None}
 
     try:
-        for slot in range(jobs):
-            feed(slot)
-        while running:
-            for future in concurrent.futures.wait(running, return_when="FIRST_COMPLETED").done:
-                slot, position = running.pop(future)
-                if error := future.exception():
-                    workers[slot].shutdown(wait=False, kill_workers=True)
-                    workers[slot] = new_worker()
-                if waiting:
-                    feed(slot)
-                yield (
-                    position,
-                    Outcome(error=f"its worker failed ({type(error).__name__})") if error else future.result(),
-                )
+        workers += [new_worker() for _ in range(jobs)]
+        for worker in workers:
+            feed(worker)
+        while running := busy():
+            worker = running[wait(list(running))[0]]
+            position, worker.position = worker.position or 0, None
+            try:
+                outcome = worker.orders.recv()
+            except (EOFError, OSError):
+                worker.stop()
+                outcome = Outcome(error=f"its worker failed (exit status {worker.process.exitcode})")
+                workers.remove(worker)
+                workers += [worker := new_worker()] if waiting else []
+            if waiting:
+                feed(worker)
+            yield position, outcome
     finally:
         held.close()
-        concurrent.futures.wait(running, _GRACE_SECONDS)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for orders in busy():
+            wait([orders], max(deadline - time.monotonic(), 0))
         for worker in workers:
-            worker.shutdown(kill_workers=True)
+            worker.stop()
 
 
-def _cancelled_on_cluster() -> bool:
-    """Dask cancels a task when its client stops or dies, but lets it run on."""
-    import distributed.worker
+@contextlib.contextmanager
+def _lifeline(folder: Path) -> Iterator[Path]:
+    """Hold a lock for as long as the study lasts. Dask cancels a task when its client stops, but lets it run on."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder.absolute() / f".study-{secrets.token_hex(8)}"
+    try:
+        with filelock.FileLock(path):
+            yield path
+    finally:
+        path.unlink(missing_ok=True)
 
-    task = distributed.get_worker().state.tasks.get(distributed.worker.thread_state.key)
-    return task is None or task.state == "cancelled"
+
+def _has_ended(lifeline: Path) -> bool:
+    if not lifeline.exists():
+        return True
+    try:
+        with filelock.FileLock(lifeline, timeout=0):
+            return True
+    except filelock.Timeout:
+        return False
 
 
 def _connect(scheduler: str) -> Any:
@@ -170,11 +158,11 @@ def _connect(scheduler: str) -> Any:
         raise InputError(f"no Dask scheduler answers at {scheduler} ({error}); check the address") from None
 
 
-def _on_cluster(tasks: list[Task], client: Any) -> Ends:
+def _on_cluster(tasks: list[Task], client: Any, lifeline: Path) -> Ends:
     import distributed
 
-    arguments = (str(Path.cwd()), _cancelled_on_cluster)
-    futures = {client.submit(_attempt_remotely, task, *arguments, pure=False): at for at, task in enumerate(tasks)}
+    work = functools.partial(attempt_remotely, Surroundings(tasks), stopped=functools.partial(_has_ended, lifeline))
+    futures = {client.submit(work, cloudpickle.dumps(task), pure=False): at for at, task in enumerate(tasks)}
     for future in distributed.as_completed(futures, loop=client.loop):
         try:
             outcome = future.result()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from numba.core.compiler_lock import global_compiler_lock
+from sbq_torch._numba.internals import is_compiling
 
 _interrupt = SimpleNamespace(pending=False)
 
@@ -25,7 +25,7 @@ def deferring_interrupts(progress: Any) -> Iterator[None]:
 
     def defer(*_: Any) -> None:
         impatient, _interrupt.pending, progress.until = _interrupt.pending, True, 0
-        if impatient or global_compiler_lock.is_locked():
+        if impatient or is_compiling():
             raise KeyboardInterrupt
 
     ours = threading.current_thread() is threading.main_thread()

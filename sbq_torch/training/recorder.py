@@ -2,43 +2,45 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..agents.base import Agent
-from ..checkpoints import read_checkpoint, write_checkpoint
-from ..pictures import heat_map, value_maps
-from ..run_folder import RunFolder, RunInUseError
+from sbq_torch.agents import snapshots
+from sbq_torch.agents.base import Agent
+from sbq_torch.storage.checkpoints import read_checkpoint, write_checkpoint
+from sbq_torch.storage.run_folder import RunFolder, RunInUseError
+from sbq_torch.tasks.protocols import HasGridView
+
 from .events import EventLog
+from .pictures import heat_map, value_maps
 
 
 class Recorder:
     """Writes one run. The checkpoint is the truth: eval.csv and the curves are cut back to it on resuming."""
 
-    def __init__(self, path: Path, config: dict[str, Any]) -> None:
-        self.folder, self._config = RunFolder(path), config
-        self.folder.check(config)
-        self._stamp = self._checkpoint_stamp()
+    def __init__(self, folder: RunFolder, config: dict[str, Any]) -> None:
+        self.folder, self._config = folder, config
+        self._stamp = self._stamps()
         self._pictured = -1
 
-    def _checkpoint_stamp(self) -> tuple[int, int] | None:
-        stat = self.folder.checkpoint.stat() if self.folder.checkpoint.exists() else None
-        return stat and (stat.st_mtime_ns, stat.st_size)
+    def _stamps(self) -> list[tuple[int, int] | None]:
+        paths = self.folder.checkpoint, self.folder.path / "config.json"
+        return [(path.stat().st_mtime_ns, path.stat().st_size) if path.exists() else None for path in paths]
 
     def saved(self) -> dict[str, Any] | None:
-        return read_checkpoint(self.folder.checkpoint) if self._stamp else None
+        return read_checkpoint(self.folder.checkpoint) if self._stamp[0] else None
 
     @contextlib.contextmanager
-    def writing(self, rows: list[dict[str, float]], steps: int, cpu_seconds: float, last_step: int) -> Iterator[None]:
+    def writing(self, rows: list[dict[str, float]], status: dict[str, Any], notes: dict[str, Any]) -> Iterator[None]:
+        """`notes` go into config.json, but are no part of the run's identity."""
         first_step = int(rows[-1]["step"]) + 1 if rows else 0
         with self.folder.locked():
-            self.folder.check(self._config)
-            if self._checkpoint_stamp() != self._stamp:
+            if self._stamps() != self._stamp:
                 raise RunInUseError(f"another trainer has since written {self.folder.path}; build a new Trainer")
-            self.folder.write_config(self._config | {"steps": last_step})
-            self.folder.write_status(steps, cpu_seconds, finished=False)
+            self.folder.write_config(self._config | notes)
+            self._stamp = self._stamps()
+            self.folder.write_status(status, rows)
             if rows:
                 self.folder.write_rows(rows)
             with contextlib.closing(EventLog(self.folder.path, first_step)) as self._events:
@@ -63,15 +65,15 @@ class Recorder:
             return
         self._pictured = step
         with torch.no_grad():
-            view = env.grid_view() if hasattr(env, "grid_view") else None
+            view = env.grid_view() if isinstance(env, HasGridView) else None
             parts = agent.value_parts(view.observations) if view else {}
             if view and parts:
                 self._events.picture(step, "maps/values", value_maps(view, parts))
             for tag, matrix in agent.heat_maps().items():
                 self._events.picture(step, tag, heat_map(matrix))
 
-    def save(self, agent: Agent, trainer: dict[str, Any], finished: bool) -> None:
+    def save(self, agent: Agent, trainer: dict[str, Any], status: dict[str, Any]) -> None:
         self._events.flush()
-        write_checkpoint(self.folder.checkpoint, {"agent": agent.snapshot(), "trainer": trainer})
-        self._stamp = self._checkpoint_stamp()
-        self.folder.write_status(trainer["rollout"]["progress"]["steps"], trainer["cpu_seconds"], finished)
+        write_checkpoint(self.folder.checkpoint, {"agent": snapshots.snapshot(agent), "trainer": trainer})
+        self._stamp = self._stamps()
+        self.folder.write_status(status, trainer["history"])

@@ -1,212 +1,68 @@
-"""The one rollout loop. It serves training and evaluation, compiled and interpreted."""
+"""An agent on one environment."""
 
-import copy
-import functools
-import math
-import time
-from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
-from numba.core import event
 
-from ..agents.base import Agent, finite_reward
-from ..agents.compiled import CompiledAgent, Rules
-from ..compiled_env import CompiledEnv, Dynamics, episodic
-from ..errors import InputError
-from ..intrinsics import assume
-from ..jit import inline, native
-from ..packing import Packed
-from ..spaces import round_to, within, within_integers
+from sbq_torch.agents.base import Agent
+from sbq_torch.agents.compiled import CompiledAgent
+from sbq_torch.agents.transitions import finite_reward, truth
+from sbq_torch.errors import InputError
+from sbq_torch.jit import Packed
+from sbq_torch.tasks.compiled import is_bare_compiled
+from sbq_torch.tasks.description import describe_env
+from sbq_torch.tasks.driver import OWN_REWARD, Driver
+from sbq_torch.tasks.journal import Journal, Resumed
 
-NO_LIMIT = 2**62
-_SLICE_SECONDS = 0.05  # Ctrl-C waits for a compiled slice to end
-SEEDS = 2**32  # many environments pass their seed to generators that take no more
-_PROGRESS = np.dtype(
-    [(name, np.int64) for name in ("steps", "until", "episodes", "episode_limit", "length", "cap", "seed")]
-    + [("score", float), ("running", bool), ("learning", bool)],
-    align=True,
-)
+from .calls import Mask, MaskReader, calls_of
+from .loop import NO_LIMIT, PROGRESS, Invalid, Shape, Stage, compiled_loop, make_loop
+from .slices import Sliced, as_bytes, as_tensor
+from .stand_in import stand_in, statistics_of
 
 
-def make_loop(reset: Callable, step: Callable, act: Callable, update: Callable) -> Callable:
-    """Build the loop. Episode i starts from seed + i, so any episode can be met again without its forerunners."""
-
-    def loop(env: Any, agent: Any, progress: Any, history: np.ndarray, obs: Any, spare: Any) -> Any:
-        learning, carry_on = progress.learning, True
-        while carry_on and progress.steps < progress.until and progress.episodes < progress.episode_limit:
-            if not progress.running:
-                obs = reset(env, (progress.seed + progress.episodes) % SEEDS, obs)
-                progress.running, progress.length, progress.score = True, 0, 0.0
-            action = act(agent, obs, learning)
-            next_obs, reward, terminated, truncated = step(env, action, spare)
-            if learning:
-                carry_on = update(agent, obs, action, reward, next_obs, terminated)
-            obs, spare = next_obs, obs
-            progress.steps += 1
-            progress.length += 1
-            progress.score += reward
-            if terminated or truncated or progress.length >= progress.cap:
-                slot = progress.episodes % len(history)
-                history[slot, 0], history[slot, 1] = progress.score, progress.length
-                progress.episodes += 1
-                progress.running = False
-        return obs
-
-    return loop
-
-
-class _Stage(NamedTuple):
-    world: Any
-    limits: np.ndarray
-    action_limits: np.ndarray
-    action_precision: np.ndarray
-    progress: np.ndarray
-    history: np.ndarray
-    obs: np.ndarray
-    spare: np.ndarray
-
-
-class _Shape(NamedTuple):
-    """What a compiled loop is specialised to."""
-
-    actions: int  # 0 for a Box
-    axes: int
-    state_size: int
-    whole: bool  # whether observations are passed as integers, which are quicker to check and index
-    rounds: bool
-
-
-@inline
-def _accept_box_action(env: _Stage, action: np.ndarray) -> bool:
-    round_to(env.action_precision, action)
-    return within(env.action_limits, action)
-
-
-class _Invalid(Exception):
-    """Compiled code met a bad reward, observation or action."""
-
-
-@functools.cache
-def _compiled_loop(dynamics: Dynamics, rules: Rules, shape: _Shape) -> Callable:
-    actions, axes, state_size, whole, rounds = shape
-    begin, advance = episodic(dynamics, rounds)
-    learn, valid = rules.update, within_integers if whole else within
-    allowed = inline(lambda _, action: 0 <= action < actions) if actions else _accept_box_action
-
-    # Either side may be a user's code, and compiled code has no bounds checks, so nothing is taken on trust.
-    @inline
-    def reset(env: Any, seed: int, obs: np.ndarray) -> np.ndarray:
-        begin(env.world, seed, obs)
-        if not valid(env.limits, obs):
-            raise _Invalid("observation")
-        return obs
-
-    @inline
-    def step(env: Any, action: Any, obs: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
-        if not allowed(env, action):
-            raise _Invalid("action")
-        reward, terminated, truncated = advance(env.world, action, obs)
-        if not valid(env.limits, obs):
-            raise _Invalid("observation")
-        if not math.isfinite(reward):
-            raise _Invalid("reward")
-        return obs, reward, terminated, truncated
-
-    @inline
-    def update(agent: Any, obs: np.ndarray, action: Any, reward: float, next_obs: np.ndarray, ended: bool) -> bool:
-        carry_on = learn(agent, obs, action, reward, next_obs, ended)
-        agent.policy.steps[0] += 1
-        return carry_on
-
-    loop = inline(make_loop(reset, step, rules.act, update))
-
-    @native
-    def run(env: _Stage, agent: Any) -> None:
-        assume(len(agent.policy.values) == actions)
-        assume(len(env.obs) == axes)
-        assume(len(env.spare) == axes)
-        assume(len(env.world.state) == state_size)
-        last = loop(env, agent, env.progress[0], env.history, env.obs, env.spare)
-        for axis in range(len(last)):
-            env.obs[axis] = last[axis]
-
-    return run
-
-
-def own_copy(obs: Any) -> Any:
-    """Copy an observation, since an environment may hand out the same array every step."""
-    if type(obs) is int:
-        return obs
-    return obs.copy() if type(obs) is np.ndarray else copy.deepcopy(obs)
-
-
-def is_bare_compiled(env: Any) -> bool:
-    """Whether the dynamics alone say what this environment does: it has no wrapper and no override."""
-    return isinstance(env, CompiledEnv) and all(
-        getattr(getattr(env, name), "__func__", None) is vars(CompiledEnv)[name] for name in ("reset", "step")
-    )
-
-
-class Rollout:
-    """An agent on an environment, advanced a slice at a time.
-
-    `history` holds the (return, length) of the latest episodes. Slices do not affect results.
-    """
+class Rollout(Sliced):
+    """With `recorded`, it keeps what a checkpoint or an evaluation needs to put the environment back."""
 
     def __init__(
-        self, agent: Agent, env: gymnasium.Env, seed: int, *, episodes: int | None = None, cap: int = NO_LIMIT
+        self,
+        agent: Agent,
+        env: gymnasium.Env,
+        seed: int,
+        *,
+        episodes: int | None = None,
+        cap: int = NO_LIMIT,
+        masks: bool = True,
+        recorded: bool = False,
     ) -> None:
-        """Train without end, or evaluate for a number of `episodes`."""
-        self.agent, self.env = agent, env
-        self.progress = SimpleNamespace(**dict(zip(_PROGRESS.names or (), np.zeros((), _PROGRESS).item(), strict=True)))
-        self.progress.seed, self.progress.cap = seed % SEEDS, cap
-        self.progress.learning, self.progress.episode_limit = episodes is None, episodes or NO_LIMIT
-        self.history = np.zeros((episodes or 100, 2))
-        self._slice = 4096 if self.compiled else 4
+        super().__init__(agent, seed, episodes, cap)
+        self.env, self.masks = env, MaskReader(agent, env, masks, self.progress.learning)
+        self._driver = (Journal if recorded and not is_bare_compiled(env) else Driver)(env, self.masks.active)
         self._obs: Any = None
-        self._actions: list[Any] = []  # of the present episode, to replay it on resuming
-        self._world: list[np.ndarray] = []  # or a compiled environment's own arrays
+        self._mask: Mask = None
+        self._world: list[np.ndarray] = []  # a compiled environment's own arrays
 
     @property
-    def compiled(self) -> bool:
-        agent = self.agent
-        return (
-            isinstance(agent, CompiledAgent)
-            and agent.runs_compiled(explore=self.progress.learning)
-            and is_bare_compiled(self.env)
-        )
+    def compiled(self) -> bool:  # type: ignore[override]
+        agent, learning = self.agent, self.progress.learning
+        return isinstance(agent, CompiledAgent) and agent._runs_compiled(learning) and is_bare_compiled(self.env)
 
-    @property
-    def finished_episodes(self) -> np.ndarray:
-        return self.history[: self.progress.episodes]
-
-    def run_slice(self, steps: int = NO_LIMIT) -> float:
-        """Take up to this many steps, or as many as fit in a moment. Return the CPU seconds, compiling apart."""
-        before, cpu, clock = self.progress.steps, time.process_time(), time.perf_counter()
-        with event.install_timer("numba:compiler_lock", (compiling := [0.0]).append):
-            self.run(min(steps, self._slice))
-        rate = (self.progress.steps - before) / (time.perf_counter() - clock)
-        self._slice = max(1, min(int(rate * _SLICE_SECONDS), 16 * self._slice))
-        return max(time.process_time() - cpu - compiling[-1], 0.0)
-
-    def run(self, steps: int) -> None:
-        """Take up to this many steps."""
-        progress, bare = self.progress, is_bare_compiled(self.env)
-        progress.until = progress.steps + steps
+    def _run(self) -> None:
+        bare = is_bare_compiled(self.env)
         for live, kept in zip(self._live_world() if bare else (), self._world, strict=False):
             live[...] = kept  # the environment may have been used in between
+        self.agent.env_index = 0
         try:
             if self.compiled:
                 self._run_compiled(self.agent, self.env)
             else:
-                self._run_interpreted(record=progress.learning and not bare)
+                self._run_interpreted()
         except BaseException:
             # The environment may be a step ahead of the agent, so this episode cannot go on.
-            progress.running = False
+            self.progress.running = False
             raise
         self._world = [array.copy() for array in self._live_world()] if bare else []
 
@@ -214,99 +70,106 @@ class Rollout:
         return self.env.world.value[1:4]  # type: ignore[attr-defined]
 
     def _run_compiled(self, agent: Any, env: Any) -> None:
-        record = np.array([tuple(vars(self.progress).values())], dtype=_PROGRESS)
-        whole = bool(env.axes.discrete.all() and env.state.dtype.kind != "f")
+        record = np.array([tuple(vars(self.progress).values())], dtype=PROGRESS)
+        whole, masked = bool(env.axes.discrete.all() and env.state.dtype.kind != "f"), env.dynamics.mask is not None
         limits = env.axes.limits.astype(np.int64) if whole else env.axes.limits
         pair = np.empty((2, env.axes.size), dtype=limits.dtype)
         pair[:] = np.where(env.axes.discrete, env.axes.low, 0.0)
         if self.progress.running:
             env.axes.write(self._obs, pair[0])
-        shape = _Shape(env.actions.count, env.axes.size, len(env.state), whole, env.axes.rounds)
-        actions = env.actions.axes
-        stage = Packed(_Stage(env.world.value, limits, actions.limits, actions.precision, record, self.history, *pair))
+        if masked:
+            self.masks.note()
+        shape = Shape(env.actions.count, env.axes.size, len(env.state), whole, env.axes.rounds)
+        state, actions = agent._bound().state(masked), env.actions.axes
+        checks = limits, actions.limits, actions.precision, state.value.policy.mask
+        stage = Packed(Stage(env.world.value, *checks, record, self.history, *pair))
         try:
-            _compiled_loop(env.dynamics, agent.rules, shape)(stage, agent.bound.state)
-        except _Invalid as error:
+            compiled_loop(env.dynamics, agent.rules, shape)(stage, state)
+        except Invalid as error:
             env.axes.check(pair[:1].astype(float)), env.axes.check(pair[1:].astype(float))
-            if error.args == ("action",):
-                raise InputError(f"{type(agent).__name__} chose an action outside {env.action_space}") from None
-            raise InputError(f"{type(env).__name__} returned a reward that is not finite") from None
+            faults = {
+                "action": f"{type(agent).__name__} chose an action that is forbidden or outside {env.action_space}",
+                "mask": f"{type(env).__name__} allows no action in the state {env.state}, which is not terminal",
+            }
+            raise InputError(
+                faults.get(error.args[0], f"{type(env).__name__} gave a reward that is not finite")
+            ) from None
         finally:
             vars(self.progress).update(zip(vars(self.progress), record[0].item(), strict=True))
-        self._obs = env.axes.value(pair[0])
-        agent.attend()
+        self._obs, self._mask = env.axes.value(pair[0]), stage.value.mask.copy() if masked else None
+        if self.progress.learning:
+            agent.attend()
 
-    def _run_interpreted(self, record: bool) -> None:
-        actions, agent = self._actions, self.agent
-        # The built-in `act` returns only valid actions.
-        trusted = isinstance(agent, CompiledAgent) and not agent.overrides(CompiledAgent, "act")
+    def _run_interpreted(self) -> None:
+        calls, read_mask = calls_of(self.agent, self.progress.learning), self.masks.read
 
-        def reset(env: gymnasium.Env, seed: int, _obs: Any) -> Any:
-            actions.clear()
-            return first_observation(env, seed)
+        def reset(driver: Driver, seed: int, _obs: Any) -> Any:
+            obs, info = driver.reset(seed=seed)
+            self._mask = read_mask(info)
+            return obs
 
-        def step(env: gymnasium.Env, action: Any, _spare: Any) -> tuple[Any, float, bool, bool]:
-            if not trusted:
-                action = agent.actions.action(agent.actions.code(action))
-            if record:
-                actions.append(action if type(action) is int else own_copy(action))
-            return next_outcome(env, action)
+        def step(driver: Driver, action: Any, _spare: Any) -> tuple[Any, float, float, bool, bool]:
+            obs, reward, terminated, truncated, info = driver.step(action)
+            reward, terminated = finite_reward(reward), truth(terminated)
+            self._mask = read_mask(info, terminated)
+            return obs, reward, finite_reward(info[OWN_REWARD]) if OWN_REWARD in info else reward, terminated, truncated
 
-        def act(agent: Agent, obs: Any, explore: bool) -> Any:
-            return agent.act(obs, explore=explore)
-
-        def update(agent: Agent, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool) -> bool:
-            agent.update(obs, action, reward, next_obs, terminated)
+        def update(_agent: Agent, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool) -> bool:
+            calls.update(obs, action, reward, next_obs, terminated, self._mask)
             return True
 
-        loop = make_loop(reset, step, act, update)
-        self._obs = loop(self.env, agent, self.progress, self.history, self._obs, None)
+        def act(_agent: Agent, obs: Any, explore: bool) -> Any:
+            return calls.act(obs, explore, self._mask)
+
+        loop = make_loop(reset, step, act, update, lambda _agent, terminated: calls.end_episode(terminated))
+        with self._driver.attached():
+            self._obs = loop(self._driver, self.agent, self.progress, self.history, self._obs, None)
+
+    # For the trainer
+
+    @property
+    def task(self) -> Any:
+        """The environment to ask for a model, a step cap or pictures."""
+        return self.env
+
+    def description(self) -> dict[str, Any]:
+        return describe_env(self.env)
+
+    def statistics(self) -> list[Any]:
+        return statistics_of(self.env)
+
+    @contextlib.contextmanager
+    def stand_in(self) -> Iterator[gymnasium.Env]:
+        """Lend an environment like this one as it is now, without disturbing the episode in progress."""
+        if not isinstance(self._driver, Journal):
+            yield self.env  # its arrays are put back before the next slice
+            return
+        with stand_in(self._driver, self._abandon_episode) as env:
+            yield env
+
+    def _abandon_episode(self) -> None:
+        if self.progress.running:
+            self.progress.running = False
+            self.agent.end_episode(False)
 
     def snapshot(self) -> dict[str, Any]:
         running = self.progress.running
-        codes = [self.agent.actions.code(action) for action in self._actions if running]
-        return {
-            "progress": dict(vars(self.progress)),
-            "history": torch.tensor(self.history),
+        return self._snapshot() | {
             "obs": torch.tensor(self.agent.axes.vector(self._obs) if running else []),
-            "actions": torch.tensor(np.array(codes)),
+            "mask": torch.tensor(self._mask) if running and self._mask is not None else None,
             "world": [torch.tensor(array) for array in self._world],
+            "journal": as_tensor(self._driver.snapshot() if isinstance(self._driver, Journal) else b""),
         }
 
-    def restore(self, snapshot: dict[str, Any]) -> bool:
-        """Return to a snapshot, and say whether the episode in progress could be continued exactly."""
-        progress = self.progress
-        vars(progress).update(snapshot["progress"])
-        self.history[:] = snapshot["history"].numpy()
-        self._world = [tensor.numpy() for tensor in snapshot["world"]]
-        if not progress.running:
-            return True
-        if self._world:
-            self._obs = self.agent.axes.value(snapshot["obs"].numpy())
-            return True
-        # Replaying the episode restores any seeded environment, with its wrappers, and unpickles nothing.
-        self._actions = [self.agent.actions.action(code) for code in snapshot["actions"].numpy()]
-        self._obs, score = first_observation(self.env, (progress.seed + progress.episodes) % SEEDS), 0.0
-        for action in self._actions:
-            self._obs, reward, terminated, truncated = next_outcome(self.env, action)
-            score += reward
-            if terminated or truncated:
-                progress.running = False
-                break
-        same = score == progress.score and np.array_equal(self.agent.axes.vector(self._obs), snapshot["obs"].numpy())
-        progress.running = progress.running and same
-        return progress.running
-
-
-def first_observation(env: gymnasium.Env, seed: int) -> Any:
-    result = env.reset(seed=seed)
-    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-        raise InputError("reset must return (obs, info) as in Gymnasium; wrap an old Gym environment with shimmy")
-    return own_copy(result[0])
-
-
-def next_outcome(env: gymnasium.Env, action: Any) -> tuple[Any, float, bool, bool]:
-    result = env.step(action)
-    if len(result) != 5:
-        raise InputError("step must return five values as in Gymnasium; wrap an old Gym environment with shimmy")
-    return own_copy(result[0]), finite_reward(result[1]), bool(result[2]), result[3]
+    def restore(self, snapshot: dict[str, Any]) -> Resumed:
+        self._restore(snapshot)
+        self._world, obs = [tensor.numpy() for tensor in snapshot["world"]], snapshot["obs"].numpy()
+        self._mask = None if snapshot["mask"] is None else snapshot["mask"].numpy()
+        if not isinstance(self._driver, Journal):
+            self._obs = self.agent.axes.value(obs) if self.progress.running else None
+            return Resumed(True, [])
+        resumed, self._obs = self._driver.restore(as_bytes(snapshot["journal"])), self._driver.last_obs
+        if self.progress.running and not (resumed.repeated and np.array_equal(self.agent.axes.vector(self._obs), obs)):
+            self._abandon_episode()
+            return resumed._replace(repeated=False)
+        return resumed

@@ -1,0 +1,1 @@
+"""Q-measure-learning."""

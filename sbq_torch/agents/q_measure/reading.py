@@ -1,0 +1,125 @@
+"""q(z) = (kernel * nu)(z) / (kernel * mu)(z), and acting on it, for finite and for continuous actions."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sbq_torch.exploration import acting_on, acts_at_random, best_allowed, largest_where
+from sbq_torch.jit import inline, outline
+from sbq_torch.streams import uniform
+
+from .state import State, fallback, units
+from .store import MU, NEGLIGIBLE, NU
+from .supremum import height, supremum
+
+
+class Reading(NamedTuple):
+    """Compiled functions of the agent's state.
+
+    supremum(agent, obs): sup q(obs, .), over the actions that the policy's mask allows.
+    appraise(agent, obs, action): q(obs, action), and whether the action is greedy. It leaves its place in `place`.
+    """
+
+    supremum: Callable[..., float]
+    appraise: Callable[..., tuple[float, bool]]
+    q_values: Callable[..., None]
+    act: Callable[..., Any]
+
+
+def _looking(read: Callable[..., None], summarise: Callable[[State], None]) -> Callable[[State, np.ndarray], None]:
+    @outline
+    def look(agent: State, obs: np.ndarray) -> None:
+        """Sum both measures at a state. `update` looks again where `act` just has, so the last answer is kept."""
+        memo = agent.memo[0]
+        for axis in range(len(obs)):
+            memo.fresh *= agent.query[axis] == obs[axis]
+            agent.query[axis] = obs[axis]
+        if not memo.fresh:
+            read(agent.store, agent.query, agent.sums)
+            summarise(agent)
+            memo.fresh = 1.0
+
+    return look
+
+
+@inline
+def _divide_sums(agent: State) -> None:
+    weights, mixing = agent.sums.weights, agent.mixing
+    for action in range(len(agent.values)):
+        mu, nu = (0.0, 0.0) if len(mixing) else (weights[action, MU], weights[action, NU])
+        for other in range(len(mixing)):
+            mu, nu = mu + mixing[action, other] * weights[other, MU], nu + mixing[action, other] * weights[other, NU]
+        agent.values[action] = nu / mu * units(agent) if mu > NEGLIGIBLE else fallback(agent)
+
+
+def finite_reading(read: Callable[..., None]) -> Reading:
+    look = _looking(read, _divide_sums)
+
+    @inline
+    def best(agent: State, obs: np.ndarray) -> float:
+        look(agent, obs)
+        return best_allowed(agent.policy, agent.values)
+
+    @inline
+    def appraise(agent: State, obs: np.ndarray, action: int) -> tuple[float, bool]:
+        look(agent, obs)
+        agent.place[0], values = action, agent.values
+        allowed = agent.window.allowed[agent.policy.env_index[0]]
+        return values[action], values[action] == largest_where(values, allowed, len(values))
+
+    @inline
+    def q_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
+        look(agent, obs)
+        for action in range(len(out)):
+            out[action] = agent.values[action]
+
+    return Reading(best, appraise, q_values, acting_on(q_values))
+
+
+@inline
+def _search_box(agent: State) -> None:
+    best, flat = supremum(agent.search, agent.sums, fallback(agent) / units(agent))
+    agent.memo[0].best, agent.memo[0].flat = best * units(agent), flat
+
+
+def continuous_reading(read: Callable[..., None]) -> Reading:
+    look = _looking(read, _search_box)
+
+    @inline
+    def best(agent: State, obs: np.ndarray) -> float:
+        look(agent, obs)
+        return agent.memo[0].best
+
+    @inline
+    def appraise(agent: State, obs: np.ndarray, action: np.ndarray) -> tuple[float, bool]:
+        look(agent, obs)
+        greedy = True
+        for axis in range(len(action)):
+            agent.place[axis] = action[axis] / agent.action_bandwidth[axis]
+            reach = 0.5 / agent.action_bandwidth[axis] if agent.whole_action[axis] else 0.5
+            greedy &= abs(agent.place[axis] - agent.search.best[axis]) <= reach
+        value = height(agent.sums, agent.place, agent.search.slope, fallback(agent) / units(agent))
+        return value * units(agent), greedy
+
+    @inline
+    def q_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
+        out[0] = best(agent, obs)
+
+    @inline
+    def act(agent: State, obs: np.ndarray, explore: bool) -> np.ndarray:
+        at_random = acts_at_random(agent.policy, explore)
+        if not at_random:
+            look(agent, obs)
+            at_random = agent.memo[0].flat > 0
+        stream = agent.policy.stream if explore else agent.policy.greedy_stream
+        for axis in range(len(agent.chosen)):
+            low, high, margin = agent.action_box[0, axis], agent.action_box[1, axis], 0.5 * agent.whole_action[axis]
+            wanted = agent.search.best[axis] * agent.action_bandwidth[axis]
+            if at_random:
+                wanted = low - margin + (high - low + 2 * margin) * uniform(stream)
+            agent.chosen[axis] = min(max(float(math.floor(wanted + margin)) if margin else wanted, low), high)
+        return agent.chosen
+
+    return Reading(best, appraise, q_values, act)

@@ -1,0 +1,1 @@
+"""Structural Broadcasting Q-learning."""

@@ -1,0 +1,139 @@
+"""Structural Broadcasting Q-learning (Jeong, Kim and Park), Algorithm 1.
+
+    beta(s, a) = beta0 / (1 + N(s, a))^p          Q(s, a) = QG(s, a) + beta(s, a) QK(s, a)
+
+    N(s, a)  += 1
+    delta     = r + gamma max Q(s', .) - Q(s, a)
+    QG(s, a) += alpha delta
+    QK(x, a) += alphaK exp(-lambda d(s, x)) delta      for each x within R of s
+
+QG is `q`, QK `kernel_q`, N `visits`, alphaK `kernel_alpha`, lambda `kernel_decay`, p `beta_power`, R `radius`.
+Only states seen have rows. Each keeps the total that it has `sent`, from which any other state's QK follows exactly.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sbq_torch.agents.tabular.table import Table, count_visit, finish_update
+from sbq_torch.exploration import Policy, best_allowed
+from sbq_torch.jit import inline, outline, prefetch, unsigned
+from sbq_torch.schedules import Schedule, value_at
+from sbq_torch.spaces.index import find, insert
+
+from .neighbours import Graph, link, neighbours, search, total_weight
+
+_ONE, _TWO, _THREE, _FOUR = map(unsigned, range(1, 5))
+
+
+class Kernel(NamedTuple):
+    q: np.ndarray
+    beta: np.ndarray
+    sent: np.ndarray
+    share: np.ndarray  # per state: 1 / the neighbourhood's total weight, or 1 for raw weights
+    weights: np.ndarray  # by rank of distance
+    alpha: Schedule
+    beta0: float
+    beta_power: float
+    normalize: bool
+
+
+class State(NamedTuple):
+    policy: Policy
+    table: Table
+    kernel: Kernel
+    graph: Graph
+
+
+@inline
+def combined(table: Table, kernel: Kernel, row: int, action: int) -> float:
+    return table.q[row, action] + kernel.beta[row, action] * kernel.q[row, action]
+
+
+@inline
+def combine(table: Table, kernel: Kernel, row: int, out: np.ndarray) -> None:
+    for action in range(len(out)):
+        out[action] = combined(table, kernel, row, action)
+
+
+@outline
+def gather(kernel: Kernel, graph: Graph, found: int, out: np.ndarray) -> None:
+    """Write the QK of a state that has no row: all that the neighbours just found have sent."""
+    for action in range(len(out)):
+        out[action] = 0.0
+    for entry in range(found):
+        sender, weight = graph.rows[entry], kernel.weights[graph.ranks[entry]]
+        for action in range(len(out)):
+            out[action] += weight * kernel.sent[sender, action]
+
+
+@inline
+def q_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
+    table, kernel, graph = agent.table, agent.kernel, agent.graph
+    row = find(table.directory, obs)
+    if row >= 0:
+        combine(table, kernel, row, out)
+    else:
+        gather(kernel, graph, search(graph, table.directory, table.directory.digits), out)
+        for action in range(len(out)):
+            out[action] = table.initial_value + kernel.beta0 * out[action]
+
+
+@outline
+def add_state(table: Table, kernel: Kernel, graph: Graph, missing: int) -> int:
+    found = search(graph, table.directory, table.directory.digits)
+    row = insert(table.directory, missing)
+    gather(kernel, graph, found, kernel.q[row])
+    kernel.share[row, 0] = 1.0 / max(total_weight(graph, kernel.weights), 1.0) if kernel.normalize else 1.0
+    link(graph, row, found)
+    return row
+
+
+@inline
+def locate(agent: State, obs: np.ndarray) -> int:
+    row = find(agent.table.directory, obs)
+    return row if row >= 0 else add_state(agent.table, agent.kernel, agent.graph, row)
+
+
+@inline
+def broadcast(kernel: Kernel, graph: Graph, entry: int, stop: int, action: int, amount: float) -> None:
+    """QK(x, a) += amount k(s, x), for a range of the neighbour pool."""
+    q, rows, ranks, weights = kernel.q, graph.rows, graph.ranks, kernel.weights
+    while entry + _FOUR <= stop:  # four reads before any write, since a read must wait to see if a write hits it
+        a, b, c, d = rows[entry], rows[entry + _ONE], rows[entry + _TWO], rows[entry + _THREE]
+        q[a, action], q[b, action], q[c, action], q[d, action] = (
+            q[a, action] + amount * weights[ranks[entry]],
+            q[b, action] + amount * weights[ranks[entry + _ONE]],
+            q[c, action] + amount * weights[ranks[entry + _TWO]],
+            q[d, action] + amount * weights[ranks[entry + _THREE]],
+        )
+        entry += _FOUR
+    for rest in range(entry, stop):
+        q[rows[rest], action] += amount * weights[ranks[rest]]
+
+
+@inline
+def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: np.ndarray, terminated: bool) -> bool:
+    policy, table, kernel, graph = agent.policy, agent.table, agent.kernel, agent.graph
+    row, steps = locate(agent, obs), policy.steps[0]
+    alpha = count_visit(agent, row, action)
+    visits = table.visits[row, action]
+    kernel.beta[row, action] = kernel.beta0 / (1.0 + visits) ** kernel.beta_power
+
+    future = 0.0
+    if not terminated:
+        next_row = locate(agent, next_obs)
+        prefetch(table.visits[next_row])
+        prefetch(kernel.sent[next_row])
+        prefetch(graph.lists[next_row])
+        combine(table, kernel, next_row, policy.values)
+        future = best_allowed(policy, policy.values)
+    error = reward + table.gamma * future - combined(table, kernel, row, action)
+    table.q[row, action] += alpha * error
+
+    amount = value_at(kernel.alpha, steps, visits) * kernel.share[row, 0] * error
+    if amount != 0.0:
+        kernel.sent[row, action] += amount
+        start, stop = neighbours(graph, table.directory, row)
+        broadcast(kernel, graph, unsigned(start), unsigned(stop), unsigned(action), amount)
+    return finish_update(agent, obs, action, reward, next_obs, terminated, error)

@@ -1,0 +1,1 @@
+"""What agents with tables share, and Q-learning."""

@@ -1,0 +1,258 @@
+"""Agents with tables that have a row per state seen."""
+
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import Space
+
+from sbq_torch.agents import early, health
+from sbq_torch.agents.compiled import CompiledAgent
+from sbq_torch.errors import InputError, number
+from sbq_torch.jit import Packed, inline, native
+from sbq_torch.schedules import Rate, as_schedule, by_visits, linear
+from sbq_torch.settings.declared import Setting
+from sbq_torch.spaces.axes import within
+from sbq_torch.spaces.factors import Binning, Factors
+from sbq_torch.spaces.index import SPARE_ROWS, Index, build_index, find_or_insert, find_rows
+
+from .table import State, Table, count_visit, sample
+
+_FIRST_ENTRIES = 2**17  # per table
+_MAX_DELAY = 100.0
+_FIRST_REVIEW = 16  # fewer transitions say nothing about a scale
+
+
+class ValueTable(NamedTuple):
+    """A row for each state seen, in the order in which they were met."""
+
+    observations: np.ndarray  # a batch in the space's own units; on a Box axis, the centre of the bin
+    values: torch.Tensor  # [states, actions]: those that the agent acts on
+    visits: torch.Tensor
+    actions: np.ndarray  # the action of the largest value, and the first of them on a tie
+
+
+def _step_size(name: str, value: Any) -> Any:
+    schedule = as_schedule(name, value, 1, per_pair=True)
+    number(name, schedule.start, 0, 1, above=True)
+    return schedule
+
+
+@functools.cache
+def _row_finder(locate: Callable[[Any, np.ndarray], int]) -> Callable[[Any], tuple[int, bool]]:
+    @native
+    def find_row(call: Any) -> tuple[int, bool]:
+        row, index = locate(call.agent, call.obs) if within(call.limits, call.obs) else -1, call.agent.table.directory
+        return row, index.used[0] <= index.row_limit
+
+    return find_row
+
+
+@native
+def _visit(agent: State, row: int, action: int) -> float:
+    if not (0 <= row < len(agent.table.q) and 0 <= action < len(agent.policy.values)):
+        raise IndexError("visit needs a row from `row` and an index from `actions.code`")
+    return count_visit(agent, row, action)
+
+
+class TabularAgent(CompiledAgent):
+    """An agent with tables of shape [rows, actions], which grow with the states seen. Read them with `table()`.
+
+    alpha: the step size; a number or a schedule. None is c / (c + N - 1) at a pair's visit N, where c is
+        1 / (1 - gamma), at most 100. That meets the Robbins-Monro conditions, and starts at 1.
+    initial_value: of every pair.
+    bins: how Box axes are cut; see `Binning`.
+    """
+
+    alpha: Setting[Rate | None] = Setting(None, _step_size)
+    initial_value = Setting(0.0, number, fixed=True)
+    bins: Setting[Any] = Setting(None, fixed=True)
+    divergence_advice = "lower alpha, or check the rewards"
+    q: torch.Tensor
+    visits: torch.Tensor
+
+    def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
+        if self.actions.continuous:
+            raise InputError(f"{type(self).__name__} needs discrete actions, not {action_space}; use QMeasure")
+        self._binning = Binning(self.axes, self.bins, self._needs_fixed_sizes())
+        self._fills: dict[str, float] = {"states": 0}
+        self.add_buffer("states", np.zeros((0, self.axes.size), dtype=np.int64), grows=True)
+        self.add_table("q", self.initial_value)
+        self.add_table("visits", dtype=np.int32)
+        early.add_sample(self, 1, early.STEPS if self._binning.measured.any() else 0)
+        self._start(self._binning.factors())
+
+    def table(self) -> ValueTable:
+        """A copy of what has been learned about each state seen."""
+        observations = self.axes.batch(self._factors.observations(self.seen.numpy()))
+        with torch.no_grad():
+            values = self(observations)
+        best = self.actions.batch(values.argmax(dim=1).cpu().numpy())
+        return ValueTable(observations, values, self.lookup("visits", observations).long(), best)
+
+    @property
+    def seen(self) -> torch.Tensor:
+        """The factors of each state seen, counted from 0. The tables have these rows first, and then spare ones."""
+        return self.get_buffer("states")[: int(self.get_buffer("state_count"))]
+
+    # For subclasses
+
+    def add_table(self, name: str, fill: float = 0.0, *, dtype: Any = float, columns: int | None = None) -> None:
+        """Add a buffer that grows with the states seen. It has a column per action unless `columns` is given."""
+        self._fills[name] = fill
+        shape = len(self._arrays["states"]), columns or self.actions.count
+        self.add_buffer(name, np.full(shape, fill, dtype=dtype), grows=True)
+
+    @property
+    def tables(self) -> SimpleNamespace:
+        """NumPy views of the tables, by name. `row` can replace them, so fetch them after it."""
+        self._follow_buffers()
+        return self._table_views
+
+    def row(self, obs: Any) -> int:
+        """The row of an observation, which gets one now if it is new."""
+        binding = self._bound()
+        self.axes.write(obs, binding.obs)
+        row, has_room = _row_finder(self._locate)(binding.calls[0])
+        if row < 0:
+            self.axes.require(obs)  # names the fault
+        if not has_room:
+            self._reserve()
+        return row
+
+    def visit(self, row: int, action: int) -> float:
+        """Count a visit to a row and an action's index, and return the step size for it."""
+        return _visit(self._binding.state(), row, action)
+
+    def lookup(self, name: str, obs: Any) -> torch.Tensor:
+        """Copy a table's rows for a batch of observations. States never seen get the table's initial fill."""
+        table, rows = vars(self.tables)[name], find_rows(Packed(self._directory), self.axes.checked(obs))
+        return torch.from_numpy(np.where(rows[:, None] >= 0, table[rows], self._fills[name]))
+
+    def compiled_state(self) -> Any:
+        """A `State`. A subclass that needs more gives its own NamedTuple these two fields too."""
+        alpha = self._setting_entries["alpha"].value or by_visits(1.0, 1.0, 1 / max(1 - self.gamma, 1 / _MAX_DELAY))
+        arrays, settings = self._arrays, (alpha, self.gamma, self.initial_value)
+        table = Table(
+            self._directory, arrays["q"], arrays["visits"], arrays["health"], early.sample_of(self), *settings
+        )
+        return State(self._acting[0], table)
+
+    # Rows
+
+    @staticmethod
+    @inline
+    def _locate(agent: Any, obs: np.ndarray) -> int:
+        return find_or_insert(agent.table.directory, obs)
+
+    @functools.cached_property
+    def _table_views(self) -> SimpleNamespace:
+        return SimpleNamespace(**{name: self._arrays[name] for name in self._fills})
+
+    @functools.cached_property
+    def _directory(self) -> Index:
+        states, count = self._arrays["states"], self._arrays["state_count"]
+        seen = states[: count[0]]
+        if {len(self._arrays[name]) for name in self._fills} != {len(states)} or len(seen) != count[0]:
+            raise InputError("the agent's tables have different lengths; load a whole state_dict")
+        if len(seen) and ((seen.min(axis=0) < 0).any() or (seen.max(axis=0) >= self._factors.sizes).any()):
+            raise InputError("the agent's states buffer holds a state outside its observation space")
+        return build_index(self._factors, states, count)
+
+    def _forget_views(self, buffers_changed: bool = True) -> None:
+        super()._forget_views(buffers_changed)
+        for name in ("_directory", "_table_views") if buffers_changed else ():
+            vars(self).pop(name, None)
+
+    def _reserve(self, more: int = 0) -> None:
+        """Double the tables until they have room for this many more states."""
+        while (index := self._directory).used[0] + more > index.row_limit and len(index.states) < self._factors.states:
+            for name, fill in self._fills.items():
+                self._resize(name, min(2 * len(index.states), self._factors.states), fill)
+
+    def attend(self) -> None:
+        self._reserve()
+        health.check_overflow(self._arrays["health"], self.divergence_advice)
+        self._review_bins(by_rules=True)
+
+    # Bins
+
+    def _needs_fixed_sizes(self) -> bool:
+        return False
+
+    def _layout(self, factors: Factors) -> np.ndarray:
+        """All that gives the tables their meaning."""
+        return factors.layout()
+
+    def _start(self, factors: Factors) -> None:
+        """Begin with nothing learned, on these factors."""
+        self._factors = factors
+        rows = min(factors.states, max(_FIRST_ENTRIES // max(self.actions.count, self.axes.size), 4 * SPARE_ROWS))
+        for name, fill in self._fills.items():
+            self._resize(name, 0)
+            self._resize(name, rows, fill)
+        self.add_buffer("layout", self._layout(factors), layout=True)
+        self.add_buffer("state_count", np.zeros(1, dtype=np.int64))
+        self.add_buffer("health", health.new_health())
+        self._clear_env_buffers()
+
+    def _review_bins(self, by_rules: bool) -> None:
+        observations = early.observations_to_review(self)
+        if observations is not None and self.steps >= _FIRST_REVIEW:
+            factors = self._binning.factors(observations)
+            if not np.array_equal(factors.layout(), self._factors.layout()):
+                self._start(factors)
+                early.learn_again(self, early.sample_of(self).actions[:, 0].astype(np.int64), by_rules)
+            early.drop_if_complete(self)
+
+    def _counted(self, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool, next_mask: Any) -> None:
+        sampling = self.steps < len(self._arrays["early_rewards"])
+        if sampling:
+            state = self._binding.state(next_mask is not None).value
+            state.policy.mask[:] = True if next_mask is None else next_mask
+            sample(
+                state, self.axes.vector(obs), self.actions.code(action), reward, self.axes.vector(next_obs), terminated
+            )
+        super()._counted(obs, action, reward, next_obs, terminated, next_mask)
+        if sampling:
+            self._review_bins(by_rules=False)
+
+    def _check_state(self, theirs: dict[str, torch.Tensor], prefix: str) -> None:
+        """Cuts that were fitted to data come with the state."""
+        factors = self._factors
+        if "layout" in theirs and theirs.keys() >= self._fills.keys():
+            factors = factors.with_layout(theirs["layout"].cpu().numpy(), self._binning.measured)
+        moved = not np.array_equal(factors.layout(), self._factors.layout())
+        same_actions = moved and theirs["q"].shape[1:] == self.q.shape[1:]
+        if same_actions and np.array_equal(self._layout(factors), theirs["layout"].cpu()):
+            self._start(factors)
+        super()._check_state(theirs, prefix)
+
+    # For the trainer and the tuner
+
+    def check_values(self) -> None:
+        super().check_values()
+        health.check_growth(self._arrays["health"], self.gamma, self.steps, self.initial_value, self.divergence_advice)
+
+    def diagnostics(self) -> dict[str, float]:
+        visits = self.tables.visits[: len(self.seen)]
+        return super().diagnostics() | {
+            "train/td_error": health.mean_error(self._arrays["health"], self.steps),
+            "train/states_seen": len(visits),
+            "train/pairs_visited": np.count_nonzero(visits) / max(visits.size, 1),
+        }
+
+    @classmethod
+    def search_space(cls, trial: Any) -> dict[str, Any]:
+        """Step size, exploration and initial value: the same ranges for every tabular agent."""
+        epsilon_end = trial.suggest_float("epsilon_end", 0.005, 0.3, log=True)
+        optimism = trial.suggest_categorical("optimism", [0, 1])
+        return {
+            "alpha": by_visits(trial.suggest_float("alpha", 0.1, 1), 1, trial.suggest_float("delay", 1, 1e4, log=True)),
+            "epsilon": linear(1, epsilon_end, trial.suggest_float("epsilon_steps", 10, 1e5, log=True)),
+            "initial_value": trial.suggest_float("initial_value", 1e-3, 100, log=True) if optimism else 0.0,
+        }

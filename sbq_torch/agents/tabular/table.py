@@ -1,0 +1,67 @@
+"""What the compiled rules of all tabular agents share."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sbq_torch.agents import health
+from sbq_torch.agents.early import Early, is_sampling, keep
+from sbq_torch.exploration import Policy
+from sbq_torch.jit import inline
+from sbq_torch.schedules import Schedule, value_at
+from sbq_torch.spaces.index import Index, find
+
+_MAX_VISITS = 2**31 - 1  # counts stop here; wider ones would crowd the cache
+
+
+class Table(NamedTuple):
+    directory: Index  # from an observation to its row
+    q: np.ndarray
+    visits: np.ndarray
+    health: np.ndarray
+    early: Early
+    alpha: Schedule
+    gamma: float
+    initial_value: float
+
+
+class State(NamedTuple):
+    """All that Q-learning needs. Any tabular agent's state has these two fields, and may have more."""
+
+    policy: Policy
+    table: Table
+
+
+@inline
+def q_values(agent: Any, obs: np.ndarray, out: np.ndarray) -> None:
+    row = find(agent.table.directory, obs)
+    for action in range(len(out)):
+        out[action] = agent.table.q[row, action] if row >= 0 else agent.table.initial_value
+
+
+@inline
+def count_visit(agent: Any, row: int, action: int) -> float:
+    """Count a visit to a pair, and return its step size."""
+    visits = agent.table.visits
+    visits[row, action] += visits[row, action] < _MAX_VISITS
+    return value_at(agent.table.alpha, agent.policy.steps[0], visits[row, action])
+
+
+@inline
+def sample(agent: Any, obs: np.ndarray, action: int, reward: float, next_obs: np.ndarray, terminated: bool) -> bool:
+    """Keep an early transition, while bins are being fitted to the data. False asks for `attend`."""
+    early = agent.table.early
+    if not (agent.table.directory.binned and is_sampling(early, agent.policy)):
+        return True
+    early.actions[agent.policy.steps[0], 0] = action
+    return keep(early, agent.policy, obs, reward, next_obs, terminated)
+
+
+@inline
+def finish_update(
+    agent: Any, obs: np.ndarray, action: int, reward: float, next_obs: np.ndarray, terminated: bool, error: float
+) -> bool:
+    """What a tabular `update` returns, given its own arguments and its TD error: False if `attend` is needed."""
+    table, carry_on = agent.table, sample(agent, obs, action, reward, next_obs, terminated)
+    has_room = table.directory.used[0] <= table.directory.row_limit
+    return health.record(table.health, reward, error) and has_room and carry_on

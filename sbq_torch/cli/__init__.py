@@ -1,0 +1,5 @@
+"""The `sbq` command."""
+
+from .arguments import main
+
+__all__ = ["main"]

@@ -1,0 +1,1 @@
+"""Gymnasium's spaces as the numbers that tables, kernels and networks work on."""

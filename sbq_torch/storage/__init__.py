@@ -1,0 +1,1 @@
+"""Files, checkpoints and run folders, in every released format."""

@@ -1,0 +1,60 @@
+"""How a loop in Python calls an agent."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.envs.toy_text import TaxiEnv
+
+from sbq_torch.agents.base import Agent, act_with, require_masks, update_with
+from sbq_torch.agents.compiled import CompiledAgent
+from sbq_torch.tasks.compiled import MASK, CompiledEnv
+from sbq_torch.tasks.layers import layers
+
+Mask = np.ndarray | None
+
+
+class Calls(NamedTuple):
+    act: Callable[[Any, bool, Mask], Any]  # (obs, explore, mask) -> a checked action
+    update: Callable[[Any, Any, float, Any, bool, Mask], Any]
+    end_episode: Callable[[bool], None]
+
+
+def calls_of(agent: Agent, explore: bool) -> Calls:
+    """Good until other code runs. A compiled agent is called beneath the checks that the loop has made already."""
+    if isinstance(agent, CompiledAgent) and agent._runs_compiled(explore):
+        agent._follow_buffers()
+
+        def learn(*transition: Any) -> None:
+            if not agent._binding.update(*transition):
+                agent.attend()
+
+        return Calls(lambda *given: agent._binding.act(*given), learn, lambda end: agent._binding.end_episode(end))
+
+    def act(obs: Any, explore: bool, mask: Mask) -> Any:
+        return agent.actions.action(agent.actions.code(act_with(agent, obs, explore, mask)))
+
+    return Calls(act, lambda *given: update_with(agent, given[:-1], given[-1]), agent.end_episode)
+
+
+class MaskReader:
+    """Takes checked masks from an environment's `info`, for an agent that must then be able to honour them."""
+
+    def __init__(self, agent: Agent, env: Any, wanted: bool, learning: bool) -> None:
+        self._agent, self._learning, self.seen = agent, learning, False
+        task = layers(env)[-1]
+        # Taxi's mask marks moves that do nothing, and forbids none. A compiled environment refuses what it forbids.
+        excused = isinstance(task, TaxiEnv) and agent._mask_obstacle(learning=True)
+        self.active = (wanted and not excused) or (isinstance(task, CompiledEnv) and task.dynamics.mask is not None)
+
+    def note(self) -> None:
+        """This task has masks."""
+        if not self.seen:
+            require_masks(self._agent, self._learning)
+            self.seen = True
+
+    def read(self, info: dict[str, Any], terminal: bool = False) -> Mask:
+        if not self.active or (given := info.get(MASK)) is None:
+            return None
+        self.note()
+        return self._agent.actions.mask(given, terminal)
