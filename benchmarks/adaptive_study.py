@@ -5,6 +5,7 @@ python benchmarks/adaptive_study.py tune-shared single spoiled ablation held-out
 
 import argparse
 import functools
+import itertools
 import tomllib
 from pathlib import Path
 
@@ -40,7 +41,7 @@ def curves(cls, env, steps, settings=None, growth=0.05, episodes=100):
 
 @functools.cache
 def adaptive_defaults(task):
-    return curves(AdaptiveSBQ, variants.as_table(task), 25_000)
+    return curves(AdaptiveSBQ, variants.as_table(task), 60_000)
 
 
 def best_single_setting(out):
@@ -76,14 +77,17 @@ def spoiled(out):
     permuted = [curves(AdaptiveSBQ, variants.permuted(task), 100_000) for task in EXACT_TASKS]
     print_comparison({"Q-learning": baseline, "AdaptiveSBQ, labels permuted": permuted})
     columns = {"AdaptiveSBQ": list(map(adaptive_defaults, EXACT_TASKS))}
-    for name, redrawn in (("Two factors, drawn per episode", False), ("Two factors, drawn per step", True)):
-        columns[name] = [curves(AdaptiveSBQ, variants.Padded(task, redrawn), 25_000) for task in EXACT_TASKS]
+    for (name, redrawn), merging in itertools.product({"per episode": False, "per step": True}.items(), (False, True)):
+        envs = [variants.Padded(task, redrawn) for task in EXACT_TASKS]
+        found = [curves(AdaptiveSBQ, env, 60_000, {"merge_idle": merging}) for env in envs]
+        columns[f"Padded {name}{', merging' * merging}"] = found
     print_comparison(columns)
 
 
 def ablation(_out):
     changes = {
-        "No merging": ({"merge_idle": False}, 25_000),
+        "Merging": ({"merge_idle": True}, 60_000),
+        "No hope": ({"hope": 1.0}, 60_000),
         "No predictions": ({"min_trust": 1.0}, 80_000),
         "Little patience": ({"patience": 1.0}, 60_000),
         "No broadcast": ({"reach": 0}, 150_000),

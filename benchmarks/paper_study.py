@@ -1,4 +1,4 @@
-"""The SBQ paper's experiment, redone with fair tuning and many seeds. Every stage resumes where it stopped.
+"""The SBQ paper's experiment, redone with fair tuning, one discount and many seeds. Every stage resumes where it stopped.
 
 python benchmarks/paper_study.py tune-tabular tune-dqn ship tabular paper adaptive dqn report
 """
@@ -27,9 +27,8 @@ TUNING_STEPS = {
     "taxi": 60_000,
 }
 TASKS = list(TUNING_STEPS)
-AS_TABLES = {"doorkey": {"env.compiled": True}, "lavagap": {"env.compiled": True}}  # the same MDPs, for tuning
+AS_TABLES = {"doorkey": {"env.compiled": True}, "lavagap": {"env.compiled": True}}  # the same MDPs
 TRIALS, TUNING_SEEDS = 96, 3
-MORE_TRIALS = {"danger-maze": 192}  # for every tabular agent; Q-learning is hardest to tune here
 DQN_TRIALS, DQN_TUNING_STEPS, DQN_STEPS = 6, 20_000, 50_000
 SHORT_BUDGETS = {"network-routing": 20_000, "doorkey": 30_000}
 
@@ -37,9 +36,8 @@ SHORT_BUDGETS = {"network-routing": 20_000, "doorkey": 30_000}
 def tune_tabular(out, jobs):
     agents = ("q-learning", "sbq", "adaptive-sbq")
     for task, steps in TUNING_STEPS.items():
-        options = {"steps": steps, "settings": AS_TABLES.get(task, {}), "eval_episodes": 50}
-        trials = MORE_TRIALS.get(task, TRIALS)
-        tune(task, agents, out / "tuning" / task, trials=trials, seeds=TUNING_SEEDS, jobs=jobs, **options)
+        options = {"steps": steps, "settings": {task: AS_TABLES.get(task, {})}, "eval_episodes": 50}
+        tune(task, agents, out / "tuning" / task, trials=TRIALS, seeds=TUNING_SEEDS, jobs=jobs, **options)
 
 
 def tune_dqn(out, jobs):
@@ -61,15 +59,14 @@ def ship(out, _jobs):
 
 
 def study(agents):
-    return lambda out, jobs: run_study(plan_study(TASKS, agents, range(10), out / "runs"), jobs)
+    return lambda out, jobs: run_study(plan_study(TASKS, agents, range(10), out / "runs", settings=AS_TABLES), jobs)
 
 
 def dqn(out, jobs):
     runs = []
     for task in TASKS:
-        runs += plan_study(
-            task, "dqn", range(3), out / "runs", steps=SHORT_BUDGETS.get(task, DQN_STEPS), eval_every=1000
-        )
+        options = {"steps": SHORT_BUDGETS.get(task, DQN_STEPS), "settings": {task: AS_TABLES.get(task, {})}}
+        runs += plan_study(task, "dqn", range(5), out / "runs", eval_every=1000, **options)
     run_study(runs, jobs)
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from sbq_torch.studies.curves import estimate
 from sbq_torch.studies.report import cell
 from sbq_torch.studies.results import read_results
 
@@ -16,20 +15,24 @@ def markdown(header, rows):
 
 
 def steps_text(curves):
-    value, low, high = ("never" if steps == np.inf else f"{steps / 1000:.3g}k" for steps in curves.steps_to_target())
+    value, low, high = ("never" if steps == np.inf else f"{steps / 1000:.3g}k" for steps in curves.steps_to())
     return value if low == "never" else f"{value} [{low}, {high}]"
 
 
 def speed_up(ours, theirs):
-    """The geometric mean of their steps to 90% over ours. A curve that never gets there counts its whole budget."""
+    """The geometric mean of their steps to 90% over ours. A curve that never gets there counts its whole budget.
 
-    def log_steps(group):
-        budgets = np.array([[curves.steps[-1]] for curves in group])
-        steps = [[curves.steps_to_target().value, *curves.resampled_steps_to_target] for curves in group]
-        return np.log(np.minimum(steps, budgets)).mean(axis=0)
+    The tasks are independent, so the margins of their intervals add in squares, on a log scale.
+    """
 
-    ratios = np.exp(log_steps(theirs) - log_steps(ours))
-    return "1" if ours is theirs else "{:.2f} [{:.2f}, {:.2f}]".format(*estimate(ratios[0], ratios[1:]))
+    def logs(group):
+        value, low, high = np.log([np.clip(curves.steps_to(), 1, curves.steps[-1]) for curves in group]).T
+        return value.mean(), *(np.linalg.norm(margin) / len(group) for margin in (value - low, high - value))
+
+    (our_mean, our_below, our_above), (their_mean, their_below, their_above) = logs(ours), logs(theirs)
+    ratio = np.exp(their_mean - our_mean)
+    low, high = ratio / np.exp(np.hypot(their_below, our_above)), ratio * np.exp(np.hypot(their_above, our_below))
+    return "1" if ours is theirs else f"{ratio:.2f} [{low:.2f}, {high:.2f}]"
 
 
 def print_tables(runs, tasks):

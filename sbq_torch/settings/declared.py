@@ -40,19 +40,19 @@ class Setting(Generic[Value]):
         **options: Any,
     ) -> None:
         self.default, self.fixed, self.automatic = default, fixed, automatic
-        self._check, self._limits, self._options = check, limits, options
+        self._check, self._limits, self._options, self._optional = check, limits, options, default is None
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
-    def with_default(self, default: Any) -> Self:
+    def with_default(self, default: Any, automatic: Callable[[Any], Any] | None = None) -> Self:
         """The same setting, for a subclass in which it has another default."""
         twin = copy.copy(self)
-        twin.default = default
+        twin.default, twin.automatic = default, automatic
         return twin
 
     def entry(self, stated: Any, chosen: bool) -> Entry:
-        if stated is None and self.default is None:
+        if stated is None and self._optional:
             return Entry(None, None, None, chosen)
         value = self._check(self.name, stated, *self._limits, **self._options)
         stated = value if isinstance(value, Schedule) else stated  # so that two spellings are one schedule

@@ -11,6 +11,7 @@ from sbq_torch.agents.rules import Rules
 from sbq_torch.agents.tabular.agent import TabularAgent
 from sbq_torch.errors import flag, number, whole
 from sbq_torch.exploration import acting_on
+from sbq_torch.schedules import Schedule, by_visits
 from sbq_torch.settings.declared import Setting
 from sbq_torch.spaces.factors import Factors
 
@@ -20,10 +21,18 @@ from .idle_factors import Merging
 from .rule import update
 from .trust import KINDS, LEVELS, Trust, estimate, trust_columns
 
+_MAX_DELAY = 20
+
+
+def _default_step_size(agent: TabularAgent) -> Schedule | None:
+    """Broadcasts carry values far, so its own steps can fall sooner than Q-learning's, and average out more noise."""
+    return by_visits(1, 1, _MAX_DELAY) if agent.gamma > 1 - 1 / _MAX_DELAY else None
+
 
 class AdaptiveSBQ(TabularAgent):
     """SBQ with a kernel that it learns from its own transitions.
 
+    alpha: as for Q-learning, but by default with c at most 20.
     reach: the states offered each transition's effect. Time per step grows with it; 0 leaves Q-learning.
     patience: the visits after which a pair takes half as much from a broadcast.
     min_trust: below this, an effect is not assumed for a pair that has not been tried. 1 never assumes one.
@@ -32,6 +41,7 @@ class AdaptiveSBQ(TabularAgent):
     """
 
     epsilon = TabularAgent.epsilon.with_default(0.05)
+    alpha = TabularAgent.alpha.with_default(None, _default_step_size)
     reach = Setting(96, whole, 0, 10**6)
     patience = Setting(100.0, number, 0, above=True)
     min_trust = Setting(0.8, number, 0, 1)
