@@ -10,7 +10,7 @@ import tomllib
 from pathlib import Path
 
 import variants
-from paper_study import AS_TABLES, TRIALS, TUNING_SEEDS
+from paper_study import AS_TABLES, SAMPLED, TRIALS, TUNING_SEEDS
 from paper_tables import EXACT_TASKS, markdown, speed_up, steps_text
 
 import sbq_envs
@@ -49,7 +49,7 @@ def best_single_setting(out):
 
 
 def tune_shared(out):
-    options = {"steps": 80_000, "settings": AS_TABLES, "eval_episodes": 50}
+    options = {"steps": 80_000, "settings": AS_TABLES, **SAMPLED}
     tune(EXACT_TASKS, "q-learning", out / "shared", shared=True, trials=TRIALS, seeds=TUNING_SEEDS, **options)
 
 

@@ -29,6 +29,7 @@ TUNING_STEPS = {
 TASKS = list(TUNING_STEPS)
 AS_TABLES = {"doorkey": {"env.compiled": True}, "lavagap": {"env.compiled": True}}  # the same MDPs
 TRIALS, TUNING_SEEDS = 96, 3
+SAMPLED = {"eval_episodes": 50, "eval_exact": False}  # for tuning, where exact scores would take most of the time
 DQN_TRIALS, DQN_TUNING_STEPS, DQN_STEPS = 6, 20_000, 50_000
 SHORT_BUDGETS = {"network-routing": 20_000, "doorkey": 30_000}
 
@@ -36,7 +37,7 @@ SHORT_BUDGETS = {"network-routing": 20_000, "doorkey": 30_000}
 def tune_tabular(out, jobs):
     agents = ("q-learning", "sbq", "adaptive-sbq")
     for task, steps in TUNING_STEPS.items():
-        options = {"steps": steps, "settings": {task: AS_TABLES.get(task, {})}, "eval_episodes": 50}
+        options = {"steps": steps, "settings": {task: AS_TABLES.get(task, {})}, **SAMPLED}
         tune(task, agents, out / "tuning" / task, trials=TRIALS, seeds=TUNING_SEEDS, jobs=jobs, **options)
 
 

@@ -1,4 +1,9 @@
+import csv
 import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -6,14 +11,18 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from sbq_envs import TableEnv
 from sbq_torch import DQN, SBQ, AdaptiveSBQ, QLearning, QMeasure
+from sbq_torch.cli import main
+from sbq_torch.tasks.description import spaces_of
 
+# Tests of learning take the median over these. Setting FIRST_SEED shows whether any of them depends on luck.
+SEEDS = range(first := int(os.environ.get("FIRST_SEED", "0")), first + 5)
 TABULAR = [QLearning, SBQ, AdaptiveSBQ]
 LEARNERS = [*TABULAR, QMeasure, DQN]
 QUICK_DQN = {"learning_starts": 20, "batch_size": 8, "net_arch": [16], "target_update_interval": 30, "buffer_size": 150}
 
 
 def build(cls, env, seed=0, **settings):
-    return cls(env.observation_space, env.action_space, seed=seed, **(QUICK_DQN if cls is DQN else {}) | settings)
+    return cls(*spaces_of(env), seed=seed, **(QUICK_DQN if cls is DQN else {}) | settings)
 
 
 def all_states(sizes):
@@ -55,3 +64,21 @@ def events(folder):
 
 def files_under(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def sbq(command):
+    return main(command.split())
+
+
+def rows(path):
+    with Path(path).open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def python(script, cwd=None, **variables):
+    """What a script prints, in a process of its own."""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, cwd=cwd, env=os.environ | variables
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

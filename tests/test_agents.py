@@ -21,11 +21,11 @@ from stable_baselines3.common.monitor import Monitor
 
 import sbq_envs
 from sbq_torch import DQN, SBQ, InputError, Metric, QLearning, QMeasure, RandomAgent, Trainer, load
-from sbq_torch.storage.checkpoints import space_from_data, space_to_data
+from sbq_torch.agents.snapshots import identity, restore, snapshot
 from sbq_torch.schedules import as_schedule, by_visits, exponential, linear, polynomial
 from sbq_torch.spaces.actions import Actions
 from sbq_torch.spaces.axes import Axes
-from sbq_torch.agents.snapshots import identity, restore, snapshot
+from sbq_torch.storage.checkpoints import space_from_data, space_to_data
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no known structure")
 THREE, GRID = spaces.Discrete(3), spaces.MultiDiscrete([4, 5])

@@ -275,7 +275,8 @@ ROW = [[(1.0, 0, 0.0, False)]]
         (lambda: sbq_envs.make("dna-promotor"), "did you mean 'dna-promoter'"),
         (lambda: sbq_envs.make("Taxi-v3"), "did you mean 'Taxi-v4'"),
         (lambda: sbq_envs.make("taxi", rainy=True), "did you mean 'is_rainy'"),
-        (lambda: sbq_envs.make("MiniGrid-Dynamic-Obstacles-5x5-v0"), "no factored state"),
+        (lambda: sbq_envs.make("Mine-v0"), "module:id"),
+        (lambda: sbq_envs.make("taxi", max_steps=2.5), "max_steps must be a whole number"),
         (lambda: sbq_envs.make("dna-promoter", targets=["TATA", "TAXA"]), "target 1 has 'X' at position 2"),
         (lambda: sbq_envs.make("dna-promoter", targets=["TATA", "TA"]), "target 1 .* has 2 bases"),
         (lambda: sbq_envs.make("four-room", map="...\n.?.\n..."), "row 1, column 1 is '[?]'"),
@@ -290,7 +291,8 @@ ROW = [[(1.0, 0, 0.0, False)]]
         (lambda: TableEnv([[[(1.0, 0, np.nan, False)]]]), "reward at state 0, action 0"),
         (lambda: TableEnv([[[(1.0, 0, 0.0)]]]), "outcome at state 0, action 0"),
         (lambda: TableEnv({0: ROW, 2: ROW}), "no list at state 1"),
-        (lambda: TableEnv([ROW, ROW * 2]), "state 1 has 2 actions"),
+        (lambda: TableEnv([[[(1.0, 1, 0.0, False)]], []]), "state 1 has no allowed action"),
+        (lambda: TableEnv([ROW, []], start=1), "state 1 has no allowed action"),
         (lambda: TableEnv([ROW], [0.5]), "add up to 1"),
         (lambda: TableEnv([ROW], factors=[2, 2]), "make 4 states"),
         (lambda: from_toy_text(gymnasium.make("Taxi-v4", fickle_passenger=True)), "fickle"),
@@ -308,3 +310,26 @@ def test_a_map_saved_on_windows_is_the_same_map():
         sbq_envs.make("four-room", map=text) for text in ("...\n.#.\n...", "\ufeff... \r\n.#.\r\n...\r\n\r\n")
     )
     assert play(clean, 0) == play(saved, 0)
+
+
+def test_a_step_cap_may_be_written_as_a_float():
+    assert sbq_envs.make("taxi", max_steps=1e3).max_steps == sbq_envs.make("Taxi-v4", max_episode_steps=1e3).max_steps
+
+
+@pytest.mark.parametrize(
+    "name", ["MiniGrid-Dynamic-Obstacles-5x5-v0", "MiniGrid-KeyCorridorS3R1-v0", "BabyAI-GoToLocal-v0"]
+)
+def test_any_minigrid_task_shows_its_grid_and_what_is_carried(name, capsys):
+    env = sbq_envs.make(name)
+    real, rng, missions, carried = env.unwrapped, np.random.default_rng(0), {}, set()
+    for seed in range(12):
+        obs, ended = env.reset(seed=seed)[0], False
+        assert missions.setdefault(tuple(obs[5:9]), real.mission) == real.mission
+        while not ended and real.step_count < 60:
+            obs, _, ended, *_ = env.step(int(rng.integers(env.action_space.n)))
+            assert env.observation_space.contains(obs) and (obs[3] != 1) == bool(real.carrying)
+            assert np.array_equal(obs[9:], real.grid.encode().transpose(1, 0, 2).ravel())
+            carried.add(obs[3])
+    assert len(carried) > 1 or "Obstacles" in name
+    assert Trainer(build(SBQ, env), env, eval_every=50, eval_episodes=1).train(50).steps == 50
+    assert not capsys.readouterr().out

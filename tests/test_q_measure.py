@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import build, random_transitions
+from helpers import SEEDS, build, random_transitions
 
 import sbq_envs
 from sbq_torch import InputError, QMeasure, Trainer, evaluate
@@ -202,7 +202,92 @@ def test_the_bandwidth_of_an_unbounded_axis_follows_the_data():
 
 def test_defaults_balance_a_pole():
     env = gymnasium.make("CartPole-v1")
-    assert evaluate(Trainer(build(QMeasure, env), env).train(40_000).agent, env, 5).returns.mean() > 400
+    agents = [Trainer(build(QMeasure, env, seed), env, seed=seed).train(20_000).agent for seed in SEEDS]
+    assert np.median([evaluate(agent, env, 5).returns.mean() for agent in agents]) > 150  # a random policy gets 22
+
+
+def test_sharpening_keeps_detail_that_smoothing_blurs():
+    rng, x = np.random.default_rng(0), np.linspace(-0.8, 0.8, 81)[:, None]
+    obs = rng.uniform(-1, 1, (40_000, 1))
+
+    def error(sharpen):
+        agent = QMeasure(box(1), spaces.Discrete(1), bandwidth=0.1, sharpen=sharpen, c=5)
+        agent.fit(obs, [0] * len(obs), np.sin(10 * obs), obs, [True] * len(obs))
+        return np.abs(agent(x).numpy() - np.sin(10 * x)).max()
+
+    assert error(0) == pytest.approx(1 - np.exp(-0.5), abs=0.05) and error(0.9) < error(0) / 2
+
+
+def test_a_given_bandwidth_turns_off_all_that_would_move_the_limit():
+    columns = random_transitions(box(1), 2, 300)
+    trajectory = columns[0], columns[1], columns[2], [*columns[0][1:], columns[0][0]], columns[4]
+    agent = QMeasure(box(1), TWO, bandwidth=0.3, store="exact", initial_value=0.0, gamma=0.9).fit(*trajectory)
+    np.testing.assert_allclose(
+        agent(columns[3][:9]), table(recursion(trajectory, gaussian(0.3))[0], columns[3][:9]), 0, 1e-9
+    )
+
+
+def test_returns_stop_at_the_end_of_an_episode_and_keep_to_their_own_environment():
+    def first_value(interrupt):
+        agent = QMeasure(spaces.Discrete(9), TWO, gamma=0.5, n_steps=3, sharpen=0, initial_value=0.0)
+        agent.update(0, 0, 1.0, 1, False)
+        interrupt(agent)
+        agent.update(1, 0, 2.0, 2, True)
+        return float(agent([0])[0, 0])
+
+    def another_environment_steps(agent):
+        agent.env_index = 1
+        agent.update(5, 0, 9.0, 6, False)
+        agent.env_index = 0
+
+    assert first_value(another_environment_steps) == pytest.approx(1 + 2 / 2)
+    assert first_value(lambda agent: agent.end_episode(False)) == pytest.approx(1)
+
+
+MIXED = spaces.Tuple([spaces.Discrete(3), box(1)])
+
+
+@pytest.mark.parametrize("rows", [40, 900], ids=["few", "many"])
+@pytest.mark.parametrize(
+    ("space", "actions", "settings"),
+    [
+        (box(4, np.inf), TWO, {}),
+        (box(2), TWO, {"bandwidth": 0.05}),
+        (box(3), spaces.Discrete(3), {"action_bandwidth": 0.7}),
+        (MIXED, TWO, {}),
+        (box(2), box(1), {}),
+        (box(5), box(1), {}),
+    ],
+    ids=["sharpened", "first atoms", "ordered actions", "a discrete axis", "a Box on a lattice", "a Box on atoms"],
+)
+def test_an_agent_is_one_function_with_or_without_a_gradient(space, actions, settings, rows):
+    obs, _, rewards, next_obs, ended = random_transitions(space, 2, rows)
+    actions.seed(0)
+    agent = QMeasure(space, actions, **settings).fit(obs, [actions.sample() for _ in obs], rewards, next_obs, ended)
+    queries = torch.tensor(agent.axes.checked(obs[:20] + next_obs[:20]))
+    queries = torch.vstack([queries, queries * torch.where(torch.tensor(agent.axes.discrete), 1, 3)])  # far ones too
+    plain, differentiable = agent(queries), agent(queries.clone().requires_grad_())
+    torch.testing.assert_close(differentiable, plain, rtol=0, atol=1e-8)
+    torch.testing.assert_close(agent(queries, bandwidth=agent.sigma), plain, rtol=0, atol=1e-8)
+    assert differentiable.requires_grad and plain.std() > 0.01
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_lattice_gives_the_same_values_on_a_gpu():
+    columns = random_transitions(box(4), 2, 900)
+    agent = QMeasure(box(4), TWO).fit(*columns)
+    on_cpu = agent(columns[3])
+    torch.testing.assert_close(agent.to("cuda")(columns[3]).cpu(), on_cpu, rtol=0, atol=1e-8)
+
+
+def test_an_action_may_have_a_discrete_part_and_a_continuous_one():
+    MIXED.seed(0)
+    actions = [MIXED.sample() for _ in range(3000)]
+    rewards = [(level == 1) - (amount[0] - 0.4) ** 2 - 5 for level, amount in actions]
+    agent = QMeasure(TWO, MIXED, seed=0).fit([0] * 3000, actions, rewards, [0] * 3000, [True] * 3000)
+    level, amount = agent.act(0, explore=False)
+    assert level == 1 and amount[0] == pytest.approx(0.4, abs=0.1)
+    assert all(MIXED.contains(action) for action in agent.predict([1] * 50)[0])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import TABULAR, all_states, build, random_mdp, random_transitions
+from helpers import SEEDS, TABULAR, all_states, build, random_mdp, random_transitions
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -134,7 +134,7 @@ def test_defaults_approach_the_optimal_values_at_any_reward_scale(cls, scale, of
 
 def test_defaults_solve_dna_in_ten_thousand_steps():
     env = sbq_envs.make("dna-promoter")
-    agents = [Trainer(build(SBQ, env, seed), env, seed=seed).train(10_000).agent for seed in range(5)]
+    agents = [Trainer(build(SBQ, env, seed), env, seed=seed).train(10_000).agent for seed in SEEDS]
     assert np.mean([evaluate(agent, env).returns.mean() for agent in agents]) >= 0.9
 
 

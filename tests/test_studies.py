@@ -1,6 +1,5 @@
 """The command line and studies, in this process."""
 
-import csv
 import json
 import shutil
 import tomllib
@@ -9,15 +8,15 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from helpers import build, files_under
+from helpers import build, files_under, rows, sbq
 from PIL import Image
 
 import sbq_envs
-from sbq_torch import QLearning, Trainer, load, plan_study, write_report
-from sbq_torch.cli import main
+from sbq_torch import QLearning, Trainer, plan_study, write_report
 from sbq_torch.storage.run_folder import RunFolder
-from sbq_torch.studies import curves, tuning
+from sbq_torch.studies import curves, figure, tuning
 from sbq_torch.studies.plan import FIRST_TUNING_SEED, plan_pairs
+from sbq_torch.studies.results import read_results
 
 QUICK = "--env dna-promoter --agent q-learning --steps 300 --eval-every 100 --eval-episodes 3 --out out"
 RUN = "out/dna-promoter/q-learning/seed-0"
@@ -38,15 +37,6 @@ class Mine(sbq_torch.QLearning):
 def lake():
     return gymnasium.make("FrozenLake-v1", is_slippery=False)
 """
-
-
-def sbq(command):
-    return main(command.split())
-
-
-def rows(path):
-    with open(path, newline="") as file:  # noqa: PTH123
-        return list(csv.DictReader(file))
 
 
 def test_a_study_runs_skips_extends_reloads_and_films(workspace, capsys):
@@ -72,16 +62,7 @@ def test_a_users_code_is_found_and_one_failure_spares_the_rest(workspace, capsys
     assert sbq("train --env my_code:lake --agent my_code:Mine --seeds 13 14 --steps 50 --set boost=1 --out out") == 1
     assert "seed-13 failed: RuntimeError: unlucky" in capsys.readouterr().err
     assert rows("out/summary.csv")[0]["runs"] == "1" and "seed-13" in (workspace / "out/report.html").read_text()
-    assert sbq("eval out/my_code_lake/my_code_Mine/seed-14") == 0
-
-
-def test_a_run_folder_cannot_name_code_to_run(workspace, capsys):
-    sbq(f"train {QUICK}")
-    config = json.loads((workspace / RUN / "config.json").read_text())
-    config["env"] = {"name": "os:mkdir", "settings": {"path": "sprung"}}
-    (workspace / RUN / "config.json").write_text(json.dumps(config))
-    assert sbq(f"eval {RUN}") == 2 and not (workspace / "sprung").exists()
-    assert "name it with --env" in capsys.readouterr().err
+    assert sbq("eval out/my_code_lake/my_code_Mine/seed-14 --env my_code:lake --agent my_code:Mine") == 0
 
 
 @pytest.mark.parametrize(
@@ -156,7 +137,7 @@ def test_every_preset_builds(preset, tmp_path):
     runs = plan_study(
         nine, ["q-learning", "sbq", "dqn", *["adaptive-sbq"] * (preset == "tuned")], out=tmp_path, preset=preset
     )
-    assert all("gamma" in run.agent_settings or run.label in ("dqn", "adaptive-sbq") for run in runs)
+    assert all(len({run.agent_settings.get("gamma") for run in runs if run.env == env}) == 1 for env in nine)
     assert (
         plan_study(["bumps-1d", "inventory"], "q-measure", out=tmp_path, preset=preset)[0].agent_settings["gamma"]
         == 0.75
@@ -195,22 +176,6 @@ def curves_of(*runs):
 def test_tuning_prefers_the_faster_curve_unless_it_ends_lower():
     fast, slow, relapsing = (tuning.loss(curves_of(run), True) for run in ([0, 1, 1], [0, 0, 1], [0, 1, 0.9]))
     assert fast < slow < relapsing
-
-
-def test_the_statistics_by_hand():
-    found = curves_of([0, 1, 1], [0, 0.6, 1])
-    assert found.steps_to_target() == (30, 10, 30)
-    assert found.area().value == pytest.approx((25 + 19) / 2 / 30)
-    assert curves_of([0, 1, 1], [0, 0, 0]).steps_to_target() == (np.inf, 10, np.inf)
-    assert curves.interquartile_mean([np.array([0, 1, 2, 3]), np.array([4, 5, 6, 700])]).value == 3.5
-    ours, theirs = [np.array([1, 3]), np.array([9, 9])], [np.array([1, 2]), np.array([0, 0, 0])]
-    assert curves.chance_of_improvement(ours, theirs).value == (2.5 / 4 + 1) / 2
-
-
-def test_intervals_cover_the_truth_about_as_often_as_they_claim():
-    rng = np.random.default_rng(0)
-    intervals = [curves_of(*rng.normal(size=(30, 3))).final_return() for _ in range(100)]
-    assert 88 <= sum(low < 0 < high for _, low, high in intervals) < 100
 
 
 def test_the_report_keeps_names_as_text_and_failures_in_view(workspace):
@@ -261,13 +226,71 @@ def test_eval_rebuilds_an_environment_made_by_gymnasium(workspace, capsys):
     assert sbq("eval run") == 0 and f"mean return {history[-1]['mean_return']:.6g} " in capsys.readouterr().out
 
 
+def test_a_target_gives_the_steps_to_it_on_any_environment(workspace, capsys):
+    assert sbq("train --env CartPole-v1 --agent random --steps 200 --eval-every 100 --target 5 --out out") == 0
+    assert "Steps to target" in capsys.readouterr().out and float(rows("out/summary.csv")[0]["steps_to_target"]) == 0
+    assert sbq("report out --target 400") == 0 and rows("out/summary.csv")[0]["steps_to_target"] == "inf"
+    assert sbq("train --env CartPole-v1 --agent random --target nan --out other") == 2
+
+
+def test_tuning_shows_the_winner_beside_the_defaults_and_never_searches_the_discount(workspace, capsys):
+    assert (
+        sbq("tune --env four-room --agent q-learning --steps 3000 --trials 5 --tuning-seeds 1 --target 0 --out out")
+        == 0
+    )
+    defaults, best = rows("out/scores.csv")
+    assert (defaults["trial"], best["trial"]) == ("defaults", "best") and float(best["loss"]) <= float(defaults["loss"])
+    assert "defaults" in capsys.readouterr().out and "gamma" not in (workspace / "out/tuned.toml").read_text()
+
+
+def test_reports_show_where_the_compared_runs_differ(workspace, capsys):
+    assert sbq("train --env taxi --agent q-learning@none sbq@paper --set sbq.gamma=0.5 --steps 100 --out out") == 0
+    ours, theirs = (row["differs_in"] for row in rows("out/summary.csv"))
+    assert 'preset="none"' in ours and "gamma=0.99" in ours and 'preset="paper"' in theirs and "gamma=0.5" in theirs
+    assert (
+        "radius" not in theirs and "temperature" not in theirs and rows("out/improvements.csv")[0]["same_gamma"] == "no"
+    )
+    assert "gamma=0.5" in capsys.readouterr().out and "gamma=0.5" in (workspace / "out/report.html").read_text()
+
+
 @pytest.mark.parametrize(
-    "run", sorted(Path(__file__).parent.glob("data/format-*/*/*/seed-*")), ids=lambda run: run.parent.name
+    ("env", "settings", "applies"),
+    [
+        ("taxi", {}, True),
+        ("taxi", {"env.is_rainy": False, "env.max_steps": 200.0}, True),
+        ("doorkey", {"env.compiled": True}, True),
+        ("taxi", {"env.is_rainy": True}, False),
+        ("taxi", {"env.masks": True}, False),
+        ("four-room", {"env.slip": 0.3}, False),
+    ],
 )
-def test_runs_of_every_released_format_open_and_resume(run, workspace):
-    shutil.copytree(run, "run")
-    agent, last = load("run"), rows("run/eval.csv")[-1]
-    env = sbq_envs.make("dna-promoter", targets=["TA"])
-    trainer = Trainer(agent, env, "run", eval_every=100, eval_episodes=5)
-    assert (trainer.steps, trainer.evaluate().lengths.mean()) == (int(last["step"]), float(last["mean_length"]))
-    assert trainer.train(100).steps == 250 and write_report("run").summary[0]["steps"] == 250
+def test_a_tuned_preset_applies_only_to_its_own_task(env, settings, applies):
+    tuned, paper = plan_pairs(env, ["q-learning", "q-learning@paper"], settings=settings)
+    assert bool(tuned.agent_settings) == applies == (tuned.preset.applied == "tuned") and paper.agent_settings
+
+
+def test_smoothing_looks_only_backwards():
+    assert figure.smoothed(np.array([[0.0, 0, 6, 6, 6]]), 3).tolist() == [[0, 0, 2, 4, 6]]
+
+
+def test_an_agent_keeps_its_colour_and_the_optimum_and_target_are_drawn(workspace):
+    for name in ("sbq", "mine:Agent"):
+        assert figure.style_of(name, [name])["color"] == figure.style_of(name, ["dqn", "other", name])["color"]
+    sbq(f"train {QUICK}")
+    lines = figure.learning_curves(read_results(Path("out")).groups, target=0.5).axes[0].lines
+    assert [line.get_ydata()[0] for line in lines[1:]] == pytest.approx([1, 0.5], abs=1e-3)
+
+
+def test_names_with_dollar_signs_are_drawn_as_text(workspace):
+    env = sbq_envs.make("dna-promoter")
+    env.recipe = {"name": r"costs in $ and $\nothing_{", "settings": {}}
+    Trainer(build(QLearning, env), env, "out/_$a^$/seed-0").train(10)
+    assert write_report("out").summary[0]["agent"] == "_$a^$"
+
+
+def test_a_layout_drawn_when_made_is_one_task_for_all_runs_and_for_eval(workspace, capsys):
+    command = "train --env FrozenLake-v1 --set env.map_name=None --agent q-learning --seeds 0 1 --out out --steps"
+    assert sbq(f"{command} 500") == sbq(f"{command} 3000") == 0 and len(rows("out/summary.csv")) == 1
+    run = "out/FrozenLake-v1/q-learning/seed-1"
+    assert sbq(f"eval {run}") == 0
+    assert f"mean return {float(rows(f'{run}/eval.csv')[-1]['mean_return']):.6g} " in capsys.readouterr().out

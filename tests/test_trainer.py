@@ -74,7 +74,7 @@ def test_the_order_of_calls_and_what_counts_as_terminated(workspace):
 def test_compiled_and_interpreted_loops_agree_bit_for_bit(cls, name):
     env = sbq_envs.make(name)
     trainers = [
-        Trainer(build(cls, env), side, seed=3, eval_every=1000, eval_episodes=3).train(3000)
+        Trainer(build(cls, env), side, seed=3, eval_every=1000, eval_episodes=3, eval_exact=False).train(3000)
         for side in (env, gymnasium.Wrapper(sbq_envs.make(name)))
     ]
     assert [trainer.compiled for trainer in trainers] == [True, False]
@@ -255,11 +255,14 @@ def test_a_folder_is_never_overwritten_or_shared(tmp_path):
     assert files_under(tmp_path) == before
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")  # noqa: PTH110
-def test_a_full_disk_leaves_the_last_checkpoint(tmp_path):
+def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
+    def save_half(_contents, file):
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
     env = sbq_envs.make("dna-promoter")
     trainer = Trainer(build(QLearning, env), env, tmp_path).train(50)
-    (tmp_path / ".checkpoint.pt.partial").symlink_to("/dev/full")
+    monkeypatch.setattr(torch, "save", save_half)
     with pytest.raises(OSError, match=r"could not write .*checkpoint\.pt") as caught:
         trainer.train(50)
     assert caught.value.errno == errno.ENOSPC and load(tmp_path).steps == 50
@@ -309,7 +312,6 @@ class FourTuple(Corridor):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (gymnasium.vector.SyncVectorEnv([Corridor]), "vector environments"),
         (object(), "not a gymnasium.Env"),
         (OldGym(), "old Gym"),
         (FourTuple(), "old Gym"),

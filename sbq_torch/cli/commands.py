@@ -27,6 +27,7 @@ def _study_options(arguments: Namespace) -> dict[str, Any]:
         "preset": arguments.preset,
         "eval_every": arguments.eval_every,
         "eval_episodes": arguments.eval_episodes,
+        "eval_exact": False if arguments.eval_sampled else None,
         "parallel_envs": arguments.envs,
     }
 

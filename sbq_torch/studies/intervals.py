@@ -83,10 +83,12 @@ def steps_estimate(steps: np.ndarray, curves: np.ndarray, level: float) -> Estim
     low, high = (float(first_reaching(steps, mean + side * margin, level)) for side in (1, -1))
     own = first_reaching(steps, curves, level)
     if 0 < value < np.inf:
-        spread = np.log(own.clip(steps[1], 2 * steps[-1])).std(ddof=1)
-        factor = np.exp(_student(runs - 1) * spread * np.sqrt((1 + scipy.stats.norm.ppf(0.9) ** 2 / 2) / runs))
+        logs, quantile = np.log(own.clip(steps[1], 2 * steps[-1])), scipy.stats.norm.ppf(0.9)
+        factor = np.exp(_student(runs - 1) * logs.std(ddof=1) * np.sqrt((1 + quantile**2 / 2) / runs))
+        tolerance = scipy.stats.nct.isf(_TAIL, runs - 1, quantile * np.sqrt(runs)) / np.sqrt(runs)
+        latest = max(value * factor, np.exp(logs.mean() + tolerance * logs.std(ddof=1))) * (1 - _ROUNDING)
         low = min(low, steps[steps <= value / factor][-1])
-        high = max(high, np.append(steps, np.inf)[np.searchsorted(steps, value * factor)])
+        high = max(high, np.append(steps, np.inf)[np.searchsorted(steps, latest)])
     return Estimate(value, float(low), float(high))
 
 

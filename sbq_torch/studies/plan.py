@@ -48,6 +48,7 @@ def plan_pairs(
     preset: str = "tuned",
     eval_every: int | None = None,
     eval_episodes: int | None = None,
+    eval_exact: bool | None = None,
     parallel_envs: int = 1,
 ) -> list[Run]:
     """One run per environment and agent, with its settings worked out but no seed or folder yet."""
@@ -73,6 +74,8 @@ def plan_pairs(
             protocol |= {"eval_every": eval_every, "eval_growth": 0.0}
         if eval_episodes is not None:
             protocol["eval_episodes"] = eval_episodes
+        if eval_exact is not None:
+            protocol["eval_exact"] = eval_exact
         budget = whole("steps", steps, 1) if steps is not None else benchmark.steps if benchmark else DEFAULT_STEPS
         for agent, name, label, known in zip(agents, names, labels, takes, strict=True):
             run = Run(env, agent, label, overrides.for_env(given, env), {}, protocol, budget, envs=count)
@@ -117,7 +120,7 @@ def plan_study(
 
     An agent is a name, `module:Class` or a class; `name@preset` gives it a preset of its own. The options are `steps`,
     `settings` (a dict, a TOML file, or a list of these, later ones winning), `preset`, `eval_every`,
-    `eval_episodes` and `parallel_envs` (the copies of the environment that each run steps together).
+    `eval_episodes`, `eval_exact` and `parallel_envs` (the copies of the environment that each run steps together).
     """
     seeds = [whole("a seed", seed, 0, FIRST_TUNING_SEED - 1) for seed in _listed("seed", seeds)]
     runs: dict[Path, Run] = {}

@@ -112,16 +112,27 @@ def capture(env: Any) -> Attributes:
     return {path: data for at, layer in _stack(env) for path, _, _, data in _search(at, vars(layer), 0)}
 
 
-def restore(env: Any, saved: Mapping[str, bytes], leave: Collection[str] = ()) -> None:
-    """Set the attributes that differ from the saved ones, apart from the paths in `leave`."""
+def restore(env: Any, saved: Mapping[str, bytes], leave: Collection[str] = (), remove: Collection[str] = ()) -> None:
+    """Set the attributes that differ from the saved ones, apart from the paths in `leave`.
+
+    Those in `remove` did not yet exist when the others were saved.
+    """
     for at, layer in _stack(env):
         for path, holder, key, data in list(_search(at, vars(layer), 0)):
-            if saved.get(path, data) != data and path not in leave:
+            if path in remove and holder is vars(layer) and _is_numeric(holder[key]):
+                del holder[key]
+            elif saved.get(path, data) != data and path not in leave:
                 _set(holder, key, from_bytes(saved[path]), in_place=isinstance(layer, CompiledEnv))
         for path, data in saved.items():  # those that the environment has yet to make
             name = path.removeprefix(f"{at}.")
-            if name.isidentifier() and not hasattr(layer, name) and _is_numeric(value := from_bytes(data)):
+            is_new = name.isidentifier() and name not in vars(layer) and _is_numeric(getattr(type(layer), name, None))
+            if is_new and not name.startswith("__") and _is_numeric(value := from_bytes(data)):
                 vars(layer)[name] = value
+
+
+def put_back(env: Any, saved: Mapping[str, bytes]) -> None:
+    """`restore`, for attributes that were captured from this very environment."""
+    restore(env, saved, remove=capture(env).keys() - saved.keys())
 
 
 def _set(holder: Any, key: Any, value: Any, in_place: bool = False) -> None:

@@ -98,14 +98,18 @@ class Journal(Driver):
         if not self._marks:
             return True
         with own_globals():
-            return self._replay(env, *self._recent()) == self._check
+            mark, events = self._recent()
+            return self._replay(env, mark, events, (), attributes.capture(env)) == self._check
 
-    def _replay(self, env: Any, mark: _Mark, events: list[Any], leave: Collection[str] = ()) -> int | None:
+    def _replay(
+        self, env: Any, mark: _Mark, events: list[Any], leave: Collection[str], later: Collection[str]
+    ) -> int | None:
+        """Return the check, or None if the steps cannot be taken. `later` are the attributes that exist by their end."""
         driver, check, ended = Driver(env, masks=False), mark.check, False
         with driver.attached():
             if not isinstance(events[0], _Reset) or not is_self_contained(env):
                 driver.reset(seed=0)  # which makes whatever the attributes belong to
-            attributes.restore(env, mark.attributes, leave)
+            attributes.restore(env, mark.attributes, leave, {*later} - mark.attributes.keys())
             set_global_states(mark.generators)
             for event in events:
                 if isinstance(event, _Reset):
@@ -130,7 +134,11 @@ class Journal(Driver):
         taken = [event for event in events if not isinstance(event, _Reset)]
         saved = {
             "attributes": now,
-            "marked": {path: data for path, data in mark.attributes.items() if now.get(path) != data},
+            "marked": {
+                path: mark.attributes.get(path)
+                for path in now | mark.attributes
+                if now.get(path) != mark.attributes.get(path)
+            },
             "constant": [path for path in now if self._first.get(path) == mark.attributes.get(path) == now[path]],
             "generators": [{name: states[name] for name in moved} for states in (mark.generators, generators)],
             "resets": [(at, event.seed) for at, event in enumerate(events) if isinstance(event, _Reset)],
@@ -148,13 +156,14 @@ class Journal(Driver):
         events = [self._actions.action(code) for code in saved["actions"]]
         for at, seed in saved["resets"]:
             events.insert(at, _Reset(seed))
-        mark = _Mark(0, final | saved["marked"], saved["generators"][0], first_check)
+        marked = {path: data for path, data in (final | saved["marked"]).items() if data is not None}
+        mark = _Mark(0, marked, saved["generators"][0], first_check)
         changed = [path for path in saved["constant"] if found.get(path, final[path]) != final[path]]
         # A lone number may be a handle or a port of this process, so it is left unless the replay needs the old one.
         numbers = [path for path in changed if attributes.is_number(final[path])]
         with own_globals():
             for leave in (numbers, []) if numbers else ([],):
-                check = self._replay(self.env, mark, events, leave)
+                check = self._replay(self.env, mark, events, leave, final)
                 if repeated := check is not None and last_check in (None, check):
                     break
         attributes.restore(self.env, final, leave if repeated else numbers)

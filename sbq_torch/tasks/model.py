@@ -8,10 +8,9 @@ import numpy as np
 import scipy.sparse
 
 from sbq_torch.errors import InputError, number
-from sbq_torch.jit import Packed
 
 from . import solver
-from .scoring import Chain, Score, moments
+from .scoring import Moves, Score, score
 
 DEFAULT_CAP = 1000  # steps in an evaluation episode, where the environment has no cap of its own
 
@@ -127,51 +126,52 @@ class FiniteModel:
 
     def greedy_score(self, agent: Any, max_steps: int | None = None) -> Score:
         """Likewise, with the return's standard deviation and the mean length of an episode."""
-        allowed = self._moves.allowed
-        q = np.where(allowed, _values(agent, self._moves.observations), -np.inf)
+        observations, allowed = self._reached
+        q = np.where(allowed, _values(agent, observations), -np.inf)
         best = (q == q.max(axis=1, keepdims=True)) & allowed
         return self._score(best / np.maximum(best.sum(axis=1, keepdims=True), 1), max_steps)
 
     @functools.cached_property
-    def _moves(self) -> "_Moves":
-        reachable, actions = self.reachable, self.shape[1]
-        number, entries = np.cumsum(reachable) - 1, reachable[self._pair // actions]
-        pairs = number[self._pair[entries] // actions] * actions + self._pair[entries] % actions
-        reached = np.where(self.terminated, reachable.sum(), number[self.next_state])[entries].astype(np.uint32)
-        columns = pairs, self.probability[entries], self.reward[entries].astype(float), reached
-        return _Moves(self.observations[reachable], self.allowed[reachable], *columns)
+    def _reached(self) -> tuple[np.ndarray, np.ndarray]:
+        """The observations and allowed actions of the reachable states."""
+        return self.observations[self.reachable], self.allowed[self.reachable]
+
+    @functools.cached_property
+    def _moves(self) -> Moves:
+        reachable, count = self.reachable, int(self.reachable.sum())
+        number, entries = np.cumsum(reachable) - 1, reachable[self._pair // self.shape[1]]
+        sources = number[self._pair[entries] // self.shape[1]]
+        reached = np.where(self.terminated, count, number[self.next_state])[entries]
+        rewards, kinds = np.unique(self.reward[entries].astype(float), return_inverse=True)
+        links, linked = np.unique(sources * (count + 1) + reached, return_inverse=True)
+        moves, move = np.unique(linked * len(rewards) + kinds, return_inverse=True)
+        move_sources, move_ends = np.divmod(links[moves // len(rewards)], count + 1)
+        return Moves(
+            start=self.start[reachable].astype(float),
+            first_entry=np.append(0, np.cumsum(np.diff(self.offsets).reshape(self.shape)[reachable])),
+            probability=self.probability[entries].astype(float),
+            move=move.astype(np.uint32),
+            first_move=np.searchsorted(move_sources, np.arange(count + 1)),
+            reward=rewards[moves % len(rewards)],
+            next_state=move_ends.astype(np.uint32),
+            reward_decay=float(self.reward_decay),
+        )
 
     def _score(self, chances: np.ndarray, max_steps: int | None) -> Score:
         """`chances` has a row for each reachable state."""
-        moves, (states, actions) = self._moves, chances.shape
-        taken = np.flatnonzero((chances > 0).ravel()[moves.pair])
-        pairs = moves.pair[taken]
-        first, chance = np.searchsorted(pairs, np.arange(states + 1) * actions), chances.ravel()[pairs]
-        columns = first, chance * moves.probability[taken], moves.reward[taken], moves.next_state[taken]
-        chain = Chain(self.start[self.reachable].astype(float), *columns, float(self.reward_decay))
-        return Score(*moments(Packed(chain), self._horizon(max_steps), *np.zeros((2, states + 1, 2))))
+        return score(self._moves, chances, self._horizon(max_steps))
 
     def q_error(self, agent: Any) -> float:
         """The root mean square of Q - Q* over the reachable states and allowed actions, at the agent's discount."""
-        error = _values(agent, self._moves.observations) - self.optimal_q(agent.gamma)[self.reachable]
-        return float(np.sqrt(np.mean(error[self._moves.allowed] ** 2)))
+        observations, allowed = self._reached
+        error = _values(agent, observations) - self.optimal_q(agent.gamma)[self.reachable]
+        return float(np.sqrt(np.mean(error[allowed] ** 2)))
 
     def score_range(self, max_steps: int) -> ScoreRange:
         key = "range", self._horizon(max_steps)
         if key not in self._solved:
             self._solved[key] = ScoreRange(self.random_return(max_steps), self.optimal_return(max_steps))
         return self._solved[key]
-
-
-class _Moves(NamedTuple):
-    """The reachable states, numbered among themselves, and their entries."""
-
-    observations: np.ndarray
-    allowed: np.ndarray
-    pair: np.ndarray
-    probability: np.ndarray
-    reward: np.ndarray
-    next_state: np.ndarray
 
 
 def _values(agent: Any, observations: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ def stand_in(journal: Journal, abandon_episode: Callable[[], None]) -> Iterator[
             if not journal.replay_on(env):
                 abandon_episode()
                 _warn("can be neither copied nor repeated, so each evaluation ends the training episode in progress")
-            attributes.restore(env, before)
+            attributes.put_back(env, before)
         elif not is_self_contained(env) and not journal.replay_on(twin):
             _warn("does not repeat its episodes; if its copies share a simulator, evaluating disturbs training")
 
