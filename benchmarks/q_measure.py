@@ -133,7 +133,7 @@ def supremum():
         agent = QMeasure(box(1), box(axes), bandwidth=0.05, c=1).fit(
             obs, actions, rewards, obs, np.ones(20_000, dtype=bool)
         )
-        state, results = agent.bound.state, []
+        state, results = agent._bound().state(), []
         grids = [np.stack(np.meshgrid(*[np.linspace(0, 8, side)] * axes), -1).reshape(-1, axes) for side in sides]
         by_ascent(state, 1), by_grid(state, grids[0], 1)
         for query in obs[:30]:

@@ -1,6 +1,8 @@
-"""Training speed as a ratio to the yardstick, and start-up time and memory. Run it on a quiet machine.
+"""Training speed as a ratio to the yardstick, the cost of masks, the gain from vectors, and start-up time and memory.
+ Run it on a quiet machine.
 
-python benchmarks/speed.py [training] [launch]
+python benchmarks/speed.py [training] [masks] [envs] [launch]
+python benchmarks/speed.py versus REVISION
 """
 
 import os
@@ -10,7 +12,9 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from subprocess import PIPE
 
 import gymnasium
 import numpy as np
@@ -22,6 +26,7 @@ from sbq_torch.studies.plan import plan_pairs
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "examples"))
 ROUNDS, ROUND_SECONDS = 7, 0.7
+COMPILED_AGENTS = ["q-learning", "sbq", "adaptive-sbq", "q-measure"]
 COMPILED = ["dna-promoter", "lights-out", "network-routing", "so101-reach", "danger-maze", "four-room", "taxi"]
 
 
@@ -67,7 +72,7 @@ def named(env, agent, **options):
 
 def on_gymnasium_taxi(cls):
     env = gymnasium.make("Taxi-v4")
-    return lambda folder: Trainer(cls(env.observation_space, env.action_space, seed=0), env, folder)
+    return lambda folder: Trainer(cls(env.observation_space, env.action_space, seed=0), env, folder, masks=False)
 
 
 def training():
@@ -89,6 +94,99 @@ def training():
                 rows.append([name, *against(yardstick, build(Path(folder))), f"{target}x"])
             print(*rows[-1], file=sys.stderr)
     print(markdown(["Work", "Steps/s", "Yardstick", "Ratio", "Target"], rows))
+
+
+def median_ratio(first, second, rounds=15):
+    """Of two rates, measured in turn."""
+    return statistics.median(first() / second() for _ in range(rounds))
+
+
+def steady(trainer):
+    """A function that measures the rate of one more round."""
+    trainer.train(300_000)
+    steps = int(rate(trainer, 200_000) * 0.15)
+    return lambda: rate(trainer, steps)
+
+
+def masks():
+    rows = []
+    for agent in COMPILED_AGENTS:
+        masked, plain = (steady(named("taxi", agent, settings={"env.masks": on})(None)) for on in (True, False))
+        rows.append([agent, f"{median_ratio(masked, plain):.2f}"])
+    print(markdown(["Agent on taxi", "Speed with masks, over that without"], rows))
+
+
+class Waiting(gymnasium.Wrapper):
+    """A simulator that takes a millisecond a step, and no CPU time."""
+
+    def step(self, action):
+        time.sleep(0.001)
+        return self.env.step(action)
+
+
+def waiting():
+    return Waiting(gymnasium.make("FrozenLake8x8-v1"))
+
+
+def envs():
+    """As `sbq train --envs N` makes them. Evaluation is left out, since it plays one episode at a time."""
+
+    def per_second(trainer, steps):
+        started = time.perf_counter()
+        trainer.train(steps)
+        return steps / (time.perf_counter() - started)
+
+    rows = []
+    for count in (2, 4, 8, 16):
+        one, many = (named("speed:waiting", "q-learning", parallel_envs=n)(None).train(100) for n in (1, count))
+        ratio = median_ratio(partial(per_second, many, 300 * count), partial(per_second, one, 300), 7)
+        rows.append([str(count), f"{ratio:.1f}x"])
+        many.env.close()
+    print(markdown(["Environments", "Steps per second, over those of one"], rows))
+
+
+SERVER = """
+import sys, time, sbq_envs, sbq_torch
+from sbq_torch.agents.registry import agent_class
+env, settings = sbq_envs.make(sys.argv[1]), {"gamma": 0.95, "merge_idle": False} if "adaptive" in sys.argv[2] else {}
+agent = agent_class(sys.argv[2])(env.observation_space, env.action_space, seed=0, **settings)
+trainer = sbq_torch.Trainer(agent, env)
+for line in sys.stdin:
+    started = time.process_time()
+    trainer.train(int(line))
+    print(int(line) / (time.process_time() - started), flush=True)
+"""
+
+
+def versus(revision):
+    """Compiled training here over that at another revision, each in a process of its own, taking the same steps."""
+
+    def ask(process, steps):
+        print(steps, file=process.stdin, flush=True)
+        return float(process.stdout.readline())
+
+    with tempfile.TemporaryDirectory() as other:
+        archive = subprocess.run(["git", "archive", revision], cwd=ROOT, capture_output=True, check=True).stdout
+        subprocess.run(["tar", "x"], input=archive, cwd=other, check=True)
+        Path(other, "sbq_envs").symlink_to("envs")
+        rows = []
+        cases = [(env, agent) for env in COMPILED for agent in COMPILED_AGENTS[:3]] + [
+            ("inventory", "q-measure"),
+            ("bumps-1d", "q-measure"),
+        ]
+        for env, agent in (case for case in cases if os.environ.get("ONLY", "") in " ".join(case)):
+            start = partial(
+                subprocess.Popen, [sys.executable, "-c", SERVER, env, agent], stdin=PIPE, stdout=PIPE, text=True
+            )
+            with start(cwd=ROOT) as ours, start(cwd=other) as theirs:
+                for steps in (100_000, 100_000):
+                    speed = min(ask(ours, steps), ask(theirs, steps))
+                steps = int(speed * 0.05)
+                rows.append(
+                    [env, agent, f"{median_ratio(partial(ask, ours, steps), partial(ask, theirs, steps), 25):.2f}"]
+                )
+            print(*rows[-1], file=sys.stderr)
+    print(markdown(["Task", "Agent", f"Speed here over that at {revision}"], rows))
 
 
 def launched(arguments, cache):
@@ -125,5 +223,9 @@ def launch():
 
 
 if __name__ == "__main__":
-    for stage in sys.argv[1:] or ["training", "launch"]:
-        {"training": training, "launch": launch}[stage]()
+    stages = {stage.__name__: stage for stage in (training, masks, envs, launch)}
+    if sys.argv[1:2] == ["versus"]:
+        versus(sys.argv[2])
+    else:
+        for stage in sys.argv[1:] or stages:
+            stages[stage]()

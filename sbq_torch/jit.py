@@ -64,9 +64,19 @@ def native(function: Function) -> Function:
 def _interpreted(function: Callable[..., Any]) -> Any:
     def run(*arguments: Any) -> Any:
         with np.errstate(all="ignore"):  # as in compiled code, where integers wrap round
-            return function(*(given.value if isinstance(given, Packed) else given for given in arguments))
+            return function(
+                *(_with_records(given.value) if isinstance(given, Packed) else given for given in arguments)
+            )
 
     return run
+
+
+def _with_records(value: Any) -> Any:
+    """Compiled code reads a structured array's fields as attributes, which plain NumPy allows only for records."""
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), map(_with_records, value))
+    is_structured = isinstance(value, np.ndarray) and value.dtype.names
+    return value.view((np.record, value.dtype)) if is_structured else value
 
 
 def record_type(names: str, dtype: Any = float) -> np.dtype:

@@ -46,16 +46,14 @@ def test_bad_news_about_an_untried_pair_counts_less_than_good_news():
     assert predicted(-8.0, 0.25) == pytest.approx(-8 * (1 - (1 - trust) ** 0.25))
 
 
-def test_a_prediction_that_keeps_being_contradicted_gives_way():
+def test_a_prediction_loses_trust_each_time_that_another_effect_is_seen():
     agent = AdaptiveSBQ(spaces.Discrete(30), spaces.Discrete(2), min_trust=0.1)
     agent.update(0, 1, 0.0, 0, False)
-    agent.update(1, 0, 8.0, 2, True)
-    first = float(agent([0])[0, 0])
-    agent.update(3, 0, 2.0, 9, True)  # another effect, trusted less, since it did not hold at state 1
-    assert float(agent([0])[0, 0]) == first == pytest.approx(4)
-    for state in range(4, 12):
-        agent.update(state, 0, 2.0, 2 * state + 3, True)  # each with an effect of its own
-    assert float(agent([0])[0, 0]) < 1.5
+    trusts = []
+    for state in range(1, 6):
+        agent.update(state, 0, 8.0, 2 * state + 3, True)  # each with an effect of its own
+        trusts.append(float(agent.lookup("weight", [0])[0, 0]))
+    assert trusts[0] == 0.5 and (np.diff(trusts) < 0).all()
 
 
 def test_broadcasts_shrink_once_the_task_has_shown_itself_noisy():

@@ -2,10 +2,9 @@
 
 import collections
 import copy
+import multiprocessing.reduction
 import pickle
 import random
-import subprocess
-import sys
 
 import gymnasium
 import numpy as np
@@ -13,15 +12,28 @@ import pytest
 import stable_baselines3
 import torch
 from gymnasium import spaces
-from helpers import LEARNERS, QUICK_DQN, assert_same_state, build, cloned_state, random_transitions
+from helpers import LEARNERS, QUICK_DQN, TABULAR, assert_same_state, build, cloned_state, random_transitions
 from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
 import sbq_envs
-from sbq_torch import DQN, SBQ, InputError, Metric, QLearning, QMeasure, RandomAgent, Trainer, load
+from sbq_torch import (
+    DQN,
+    SBQ,
+    Agent,
+    InputError,
+    Metric,
+    QLearning,
+    QMeasure,
+    RandomAgent,
+    Setting,
+    Trainer,
+    load,
+)
 from sbq_torch.agents.snapshots import identity, restore, snapshot
+from sbq_torch.errors import number
 from sbq_torch.schedules import as_schedule, by_visits, exponential, linear, polynomial
 from sbq_torch.spaces.actions import Actions
 from sbq_torch.spaces.axes import Axes
@@ -340,19 +352,6 @@ def test_damaged_foreign_and_newer_files_are_refused(workspace):
     assert not (workspace / "sprung").exists()
 
 
-def test_imports_run_one_way_and_slow_ones_wait():
-    def modules_after(code):
-        script = f"import sys; {code}; print(*sys.modules)"
-        return set(
-            subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-        )
-
-    assert not modules_after("import sbq_torch.cli") & {"numpy", "torch"}
-    assert not modules_after("import sbq_envs; sbq_envs.make('taxi')") & {"torch", "minigrid"}
-    slow = {"sbq_envs", "stable_baselines3", "matplotlib", "optuna", "distributed", "tensorboard"}
-    assert not modules_after("from sbq_torch import SBQ, QMeasure, Trainer") & slow
-
-
 def test_a_decorated_update_is_still_checked_and_counted():
     class Decorated(QLearning):
         @torch.no_grad()
@@ -394,3 +393,134 @@ def test_a_subclasss_real_settings_and_later_changes_are_saved(tmp_path):
 def test_the_state_of_another_kernel_is_refused():
     with pytest.raises(InputError, match="other spaces or settings"):
         make(SBQ, beta0=0.5).load_state_dict(learned(SBQ).state_dict())
+
+
+@pytest.mark.parametrize("cls", TABULAR)
+@pytest.mark.parametrize("space", SPACES, ids=lambda space: type(space).__name__)
+def test_the_table_holds_what_the_agent_acts_on(cls, space):
+    obs, *rest = random_transitions(space, 3, 60)
+    agent = make(cls, space).fit(obs, *rest)
+    observations, values, visits, actions = agent.table()
+    assert len(observations) == len(agent.seen) and visits.sum() == 60 and torch.equal(values, agent(observations))
+    assert {tuple(row) for row in agent(obs).tolist()} <= {tuple(row) for row in values.tolist()}
+    clear = ((values == values.max(dim=1, keepdim=True).values).sum(dim=1) == 1).numpy()
+    assert np.array_equal(actions[clear], agent.predict(observations, deterministic=True)[0][clear])
+
+
+@pytest.mark.parametrize("cls", LEARNERS)
+def test_columns_and_rewards_may_have_a_last_axis_of_one(cls):
+    obs, actions, rewards, next_obs, ended = random_transitions(GRID, 3, 30)
+    columns, stepped = (obs, actions[:, None], torch.tensor(rewards)[:, None], next_obs, ended[:, None]), make(cls)
+    for row in zip(obs, actions, *columns[2:], strict=True):
+        stepped.update(*row)
+    assert_same_state(make(cls).fit(*columns), learned(cls, count=30))
+    assert_same_state(stepped, learned(cls, count=30))
+
+
+@pytest.mark.parametrize("cls", [*LEARNERS, RandomAgent])
+def test_an_action_may_be_a_tuple_of_different_kinds(cls):
+    class Panel(gymnasium.Env):
+        observation_space = spaces.Box(10, 30)
+        action_space = spaces.Tuple([spaces.Discrete(2, start=4), spaces.MultiBinary(2)])
+
+        def step(self, action):
+            assert self.action_space.contains(action)
+            return np.float32([20]), 0.0, True, False, {}
+
+        def reset(self, *, seed=None, options=None):
+            return np.float32([20]), {}
+
+    env = Panel()
+    agent = Trainer(build(cls, env), env, eval_every=30, eval_env=Panel).train(30).agent
+    actions = agent.predict(obs := np.full((3, 1), 20.0), deterministic=True)[0]
+    assert all(map(env.action_space.contains, actions)) and agent.fit(obs, actions, [0] * 3, obs, [1] * 3).steps == 33
+
+
+def test_dqn_scales_images_as_stable_baselines_does_and_passes_gradients_to_its_input():
+    env = gymnasium.Env()
+    env.observation_space, env.action_space = spaces.Box(0, 255, (1, 4, 4), np.uint8), THREE
+    ours, images = build(DQN, env), torch.arange(32, dtype=torch.float32).reshape(2, 1, 4, 4).requires_grad_()
+    theirs = stable_baselines3.DQN("MlpPolicy", env, buffer_size=1, policy_kwargs={"net_arch": [16]}, device="cpu")
+    theirs.policy.load_state_dict(ours.networks.state_dict())
+    torch.testing.assert_close(ours(images), theirs.q_net(images))
+    torch.testing.assert_close(ours.networks.q_net_target(images.flatten(1)), theirs.q_net_target(images))
+    gradients = [torch.autograd.grad(network(images).sum(), images)[0] for network in (ours, theirs.q_net)]
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("cls", LEARNERS[:-1])
+def test_learning_follows_buffers_that_torch_has_moved(cls):
+    agent, twin, more = learned(cls), learned(cls), random_transitions(GRID, 3, 50, seed=1)
+    for row in zip(*more, strict=True):
+        for buffer in agent.buffers():
+            buffer.data = buffer.clone() if row[1] else buffer.clone().share_memory_()
+        agent.update(*row)
+    assert_same_state(agent, twin.fit(*more))
+
+
+def test_a_table_may_be_shared_replaced_or_assigned():
+    agent = learned(QLearning)
+    shared = agent.q.share_memory_()
+    agent.update([0, 0], 0, 1e6, [0, 0], True)
+    assert shared.max() > 1e5
+    agent.q.data = torch.full_like(agent.q, 3.0)
+    assert (agent.table().values == 3).all()
+    agent.q = torch.full(agent.q.shape, 4.0)
+    assert (agent.table().values == 4).all()
+    with pytest.raises(InputError, match="q needs shape"):
+        agent.q = torch.zeros(2, 2)
+    sent = pickle.loads(multiprocessing.reduction.ForkingPickler.dumps(agent))
+    sent.update([0, 0], 0, 1e6, [0, 0], True)
+    assert (agent.table().values == 4).all()
+
+
+def test_a_scheduled_setting_is_a_number_too():
+    agent = bandit([0, 1, 0], epsilon=linear(1, 0.4, 6))
+    assert agent.epsilon == agent.epsilon(3) == pytest.approx(0.7)
+    agent.epsilon *= 0.5
+    assert (agent.epsilon, agent.epsilon(99)) == pytest.approx((0.35, 0.2))
+    agent.epsilon = max(0.3, agent.epsilon - 0.1)
+    assert agent.epsilon(99) == 0.3 and shares(agent, True) == pytest.approx([0.1, 0.8, 0.1], abs=0.03)
+
+
+@pytest.mark.parametrize("base", [Agent, SBQ])
+@pytest.mark.parametrize("name", ["policy", "output", "temperature", "index", "identity", "graph"])
+def test_a_subclass_may_give_its_layers_ordinary_names(base, name, tmp_path):
+    class Layered(base):
+        def __init__(self, *spaces, latent_space=2, **settings):
+            super().__init__(*spaces, **settings)
+            setattr(
+                self,
+                name,
+                torch.nn.Parameter(torch.ones(latent_space)) if base is SBQ else torch.nn.Linear(1, latent_space),
+            )
+
+        def forward(self, obs):
+            return torch.zeros(len(obs), 4)
+
+        def update(self, obs, action, reward, next_obs, terminated, weight=1.0):
+            self.weight = weight
+
+    Layered.__qualname__ += base.__name__ + name  # by which `load` finds it
+    env = sbq_envs.make("four-room")
+    agent = Trainer(build(Layered, env, latent_space=5).float(), env, tmp_path).train(5).agent
+    agent.update([0, 0, 0], 0, 0.0, [0, 0, 0], False, 2.0)
+    agent.update([0, 0, 0], 0, 0.0, [0, 0, 0], False, weight=3.0)
+    assert (agent.weight, agent.steps) == (3, 7) and len(next(load(tmp_path).parameters())) == 5
+    assert isinstance(getattr(agent, name), torch.nn.Parameter | torch.nn.Linear)
+    with pytest.raises(InputError, match="rename yours"):
+        agent.actions = []
+
+
+class Declared(QLearning):
+    gamma = 0.5
+    penalty = Setting(2.0, number, 0)
+
+
+def test_a_setting_is_declared_once(tmp_path):
+    agent = learned(Declared, penalty=3)
+    agent.penalty *= 2
+    agent.save(tmp_path / "agent.pt")
+    assert (load(tmp_path / "agent.pt").penalty, agent.gamma, make(Declared).penalty) == (6, 0.5, 2)
+    with pytest.raises(InputError, match="penalty must be at least 0"):
+        make(Declared, penalty=-1)

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import assert_same_state, events
+from helpers import assert_same_state, events, python, rows
 
 from sbq_torch import load
 from sbq_torch.cli import main
@@ -85,9 +85,10 @@ def test_a_crashing_worker_ends_only_its_own_task():
     assert "worker failed" in outcomes[0].error and "ZeroDivisionError" in outcomes[1].error and outcomes[2].result == 7
 
 
-def test_a_cluster_survives_losing_a_worker(tmp_path, unbroken):
-    distributed = pytest.importorskip("distributed")
-    address_file, out = tmp_path / "scheduler.json", tmp_path / "out"
+@contextlib.contextmanager
+def cluster(folder, count):
+    """A client, and its workers' processes."""
+    distributed, address_file = pytest.importorskip("distributed"), folder / "scheduler.json"
     local = [
         "--host",
         "127.0.0.1",
@@ -97,19 +98,60 @@ def test_a_cluster_survives_losing_a_worker(tmp_path, unbroken):
         "--scheduler-file",
         address_file,
     ]
-    worker = ["-m", "distributed.cli.dask_worker", *local, "--nthreads", 1, "--no-nanny", "--local-directory", tmp_path]
-    with (
-        started("-m", "distributed.cli.dask_scheduler", *local, "--port", 0),
-        started(*worker) as doomed,
-        started(*worker),
-    ):
+    worker = ["-m", "distributed.cli.dask_worker", *local, "--nthreads", 1, "--no-nanny", "--local-directory", folder]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(started("-m", "distributed.cli.dask_scheduler", *local, "--port", 0))
+        workers = [stack.enter_context(started(*worker)) for _ in range(count)]
         wait_for(lambda: address_file.exists() and address_file.read_text().endswith("}"))
-        address = json.loads(address_file.read_text())["address"]
-        with distributed.Client(address, set_as_default=False) as client:
-            client.wait_for_workers(2, timeout=60)
-            with training(out, "--scheduler", address) as process:
-                wait_for(lambda: min(rows_written(out)) > 1)
-                assert all(client.processing().values())
-                doomed.kill()
-                assert process.wait(180) == 0
+        with distributed.Client(json.loads(address_file.read_text())["address"], set_as_default=False) as client:
+            client.wait_for_workers(count, timeout=60)
+            yield client, workers
+
+
+def test_a_cluster_survives_losing_a_worker(tmp_path, unbroken):
+    out = tmp_path / "out"
+    with cluster(tmp_path, 2) as (client, workers), training(out, "--scheduler", client.scheduler.address) as process:
+        wait_for(lambda: min(rows_written(out)) > 1)
+        assert all(client.processing().values())
+        workers[0].kill()
+        assert process.wait(180) == 0
     assert_same_study(out, unbroken)
+
+
+REGISTERING = """
+import gymnasium
+from gymnasium.envs.toy_text import FrozenLakeEnv
+from sbq_torch import plan_study, run_study
+
+class Lake(FrozenLakeEnv):
+    def step(self, action):
+        return super().step(action)
+
+gymnasium.register("ByClass-v0", Lake, max_episode_steps=5)
+gymnasium.register("ByName-v0", "__main__:Lake", max_episode_steps=5)
+runs = plan_study(["ByClass-v0", "ByName-v0"], "random", out="out", steps=20, eval_episodes=1, parallel_envs=2)
+print(run_study(runs, jobs=2, progress=False))
+"""
+
+
+def test_workers_know_the_environments_that_a_script_has_registered(tmp_path):
+    assert python(REGISTERING, tmp_path).strip() == "{}"
+
+
+PAYING = """
+import gymnasium, rate
+def make():
+    return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1", max_episode_steps=1), lambda _: rate.PAY)
+"""
+
+
+def test_a_clusters_worker_runs_the_present_version_of_a_users_module(tmp_path):
+    (tmp_path / "paying.py").write_text(PAYING)
+    with cluster(tmp_path, 1) as (client, _):
+        for pay in (1, 20):
+            (tmp_path / "rate.py").write_text(f"PAY = {pay}")
+            arguments = (
+                f"train --env paying:make --agent random --steps 5 --out {pay} --scheduler {client.scheduler.address}"
+            )
+            python(f"from sbq_torch.cli import main; assert not main({arguments.split()})", tmp_path)
+            assert float(rows(tmp_path / f"{pay}/summary.csv")[0]["final_return"]) == pay

@@ -43,7 +43,7 @@ class Buffered(torch.nn.Module):
         per_env: keep a copy of `array` for each environment of a vector, in row `env_index`.
         """
         self._roles[name] = _Role(grows or per_env, layout, False, array.copy() if per_env else None)
-        self._hold(name, array[None].copy() if per_env else array)
+        self._hold(name, np.repeat(array[None], len(self._arrays.get(name, [0])), axis=0) if per_env else array)
 
     def _add_optional_buffer(self, name: str, array: np.ndarray) -> None:
         self._roles[name] = _Role(grows=True, layout=False, optional=True, first_row=None)

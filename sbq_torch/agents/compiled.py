@@ -42,6 +42,7 @@ class CompiledAgent(Agent):
 
     @functools.cached_property
     def _binding(self) -> Binding:
+        self._make_room_for_env(self.env_index)  # a loaded state may have had fewer environments
         return Binding(self)
 
     def _bound(self) -> Binding:

@@ -95,9 +95,11 @@ class Configured(Buffered):
     # A subclass's layers may have any name that the contract does not need.
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _RESERVED or (name in vars(self).get("_arrays", ()) and type(value) is not torch.Tensor):
+        is_layer = isinstance(value, torch.nn.Module | torch.nn.Parameter) and name != "exploration"
+        is_buffer = name in vars(self).get("_arrays", ()) and type(value) is not torch.Tensor
+        if name in _RESERVED or is_buffer or (is_layer and callable(getattr(type(self), name, None))):
             raise InputError(f"every {type(self).__name__} has its own {name}, which cannot be replaced; rename yours")
-        if isinstance(value, torch.nn.Module | torch.nn.Parameter) and name != "exploration":
+        if is_layer:
             self._hidden_names.add(name)
         super().__setattr__(name, value)
 

@@ -73,12 +73,9 @@ class Journal(Driver):
 
     def _checked(self, check: int, obs: Any, reward: Any) -> int:
         """Unlike those of text, the hashes of numbers are the same in every process."""
-        if type(obs) is not int:
-            flat = obs if type(obs) is np.ndarray else np.asarray(_flat(obs), dtype=float)
-            obs = zlib.crc32(flat.tobytes())
-        return hash(
-            (check, obs, reward if isinstance(reward, float | int) else zlib.crc32(np.asarray(reward).tobytes()))
-        )
+        if not isinstance(obs, int | np.integer):
+            obs = zlib.crc32((obs if type(obs) is np.ndarray else np.array(_flat(obs), dtype=float)).tobytes())
+        return hash((check, obs, reward if isinstance(reward, float | int) else sum(_flat(reward))))
 
     def _mark(self) -> None:
         started = time.perf_counter()
@@ -156,7 +153,7 @@ class Journal(Driver):
         events = [self._actions.action(code) for code in saved["actions"]]
         for at, seed in saved["resets"]:
             events.insert(at, _Reset(seed))
-        marked = {path: data for path, data in (final | saved["marked"]).items() if data is not None}
+        marked = {path: data for path, data in ((final or found) | saved["marked"]).items() if data is not None}
         mark = _Mark(0, marked, saved["generators"][0], first_check)
         changed = [path for path in saved["constant"] if found.get(path, final[path]) != final[path]]
         # A lone number may be a handle or a port of this process, so it is left unless the replay needs the old one.
@@ -179,4 +176,4 @@ def _flat(value: Any) -> list[float]:
     """The numbers in an observation of any space."""
     if isinstance(value, dict | tuple):
         return [number for part in (value.values() if isinstance(value, dict) else value) for number in _flat(part)]
-    return [] if isinstance(value, str) else np.ravel(value).tolist()
+    return [] if value is None or isinstance(value, str) else np.ravel(value).tolist()

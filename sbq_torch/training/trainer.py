@@ -215,6 +215,7 @@ class Trainer:
         if saved := self._recorder.saved():
             with understanding(folder.checkpoint):
                 self._resume(saved, config["agent"]["settings"], folder.path)
+            _warn_unless_exact(self._rollout.restore(saved["trainer"]["rollout"]))
 
     def _resume(self, saved: dict[str, Any], settings: dict[str, Any], path: Path) -> None:
         if "trainer" not in saved:
@@ -233,22 +234,21 @@ class Trainer:
             setattr(self.agent, name, value)
         self._first_state, self.history, self.cpu_seconds = state["first_state"], state["history"], state["cpu_seconds"]
         self._rollout.masks.seen = state.get("masked", False)
-        warn_unless_exact(self._rollout.restore(state["rollout"]))
 
 
-def warn_unless_exact(resumed: Resumed) -> None:
+def _warn_unless_exact(resumed: Resumed) -> None:
     if resumed.changed:
         names = ", ".join(resumed.changed[:3])
         warnings.warn(
             f"the environment did not repeat the saved run's {names}. The saved values have been put back, apart from "
             "lone numbers that made no difference to its latest steps",
-            stacklevel=5,
+            stacklevel=4,
         )
     if not resumed.repeated:
         warnings.warn(
             "the environment did not repeat its latest steps from the same seeds and actions, so it goes on with a "
             "new episode, and the run will differ from an unbroken one",
-            stacklevel=5,
+            stacklevel=4,
         )
 
 

@@ -117,7 +117,6 @@ class QMeasure(CompiledAgent):
         self.add_buffer("pairs", np.zeros((self.n_steps, pair)), per_env=True)
         self.add_buffer("expected", np.zeros(self.axes.size), per_env=True)
         self.add_buffer("allowed", np.ones(self.actions.count, dtype=bool), per_env=True)
-        self._make_room_for_env(self.env_index)
 
     def _check_state(self, theirs: dict[str, torch.Tensor], prefix: str) -> None:
         if self._arrays["pairs"].shape[1] != self.n_steps:  # a stored run's setting has replaced the default

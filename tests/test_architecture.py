@@ -1,0 +1,115 @@
+"""The layers of the package, plain Python under NUMBA_DISABLE_JIT, and the disk cache."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import python
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "sbq_torch"
+LAYERS = "errors overriding _numba jit streams schedules exploration settings spaces tasks storage agents training sbq_envs studies cli"
+
+
+def imported_by(path):
+    """The layers that a module imports."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        if isinstance(node, ast.ImportFrom):
+            names = [f"sbq_torch.{node.module}" if node.level and path.parent == PACKAGE else node.module] * (
+                not node.level or path.parent == PACKAGE
+            )
+        yield from (
+            name.removeprefix("sbq_torch.").split(".")[0]
+            for name in names
+            if name.startswith(("sbq_torch.", "sbq_envs"))
+        )
+
+
+def test_no_import_runs_upward():
+    order = LAYERS.split()
+    homes = {path: path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in PACKAGE.rglob("*.py")}
+    for path, home in (homes | dict.fromkeys(ROOT.glob("envs/*.py"), "sbq_envs")).items():
+        if not home.startswith("__"):
+            assert all(order.index(layer) <= order.index(home) for layer in imported_by(path)), path
+
+
+def test_numbas_private_interface_is_used_in_one_file():
+    users = [
+        path.name
+        for path in PACKAGE.rglob("*.py")
+        if re.search(r"import numba\.core|from numba\.core", path.read_text())
+    ]
+    assert users == ["internals.py"]
+
+
+def test_slow_imports_wait_until_they_are_needed():
+    def modules_after(code):
+        script = f"import sys; {code}; print(*sys.modules)"
+        return set(
+            subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+        )
+
+    assert not modules_after("import sbq_torch.cli") & {"numpy", "torch"}
+    assert not modules_after("import sbq_envs; sbq_envs.make('taxi')") & {"torch", "minigrid"}
+    slow = {"sbq_envs", "stable_baselines3", "matplotlib", "optuna", "distributed", "tensorboard"}
+    assert not modules_after("from sbq_torch import SBQ, QMeasure, Trainer") & slow
+
+
+EVERY_RULE = """
+import gymnasium, numpy, torch, sbq_envs
+from sbq_torch import *
+for cls, name, options, settings in [
+    (QLearning, "taxi", {"masks": True}, {"exploration": "boltzmann"}),
+    (SBQ, "dna-promoter", {"targets": ["TAT"]}, {}),
+    (AdaptiveSBQ, "four-room", {}, {"merge_idle": True}),
+    (QMeasure, "bumps-1d", {}, {}),
+    (QMeasure, "Pendulum-v1", {}, {"store": "exact"}),
+]:
+    env = sbq_envs.make(name, **options)
+    agent = cls(env.observation_space, env.action_space, seed=0, **settings)
+    trainer = Trainer(agent, env, eval_every=80, eval_episodes=1, eval_max_steps=5).train(80)
+    print(trainer.history[-1]["mean_return"], agent([env.reset(seed=seed)[0] for seed in range(5)]).sum().item())
+"""
+
+
+def test_the_rules_run_as_plain_python_and_give_the_same_values(capsys):
+    exec(EVERY_RULE.replace("import *", "import SBQ, AdaptiveSBQ, QLearning, QMeasure, Trainer"), {})
+    compiled, plain = (
+        capsys.readouterr().out,
+        python(EVERY_RULE, NUMBA_DISABLE_JIT="1", PYTHONWARNINGS="error::RuntimeWarning"),
+    )
+    assert list(map(float, plain.split())) == pytest.approx(list(map(float, compiled.split())), rel=1e-9)
+
+
+PROBE = """
+import sys
+from sbq_torch import probe, probed
+{between}
+print(probe.entry()(1), sum(probe.entry().stats.cache_hits.values()))
+"""
+
+
+def test_the_cache_never_runs_stale_or_damaged_code(tmp_path):
+    shutil.copytree(PACKAGE, package := tmp_path / "sbq_torch", ignore=shutil.ignore_patterns("__pycache__"))
+    (package / "probe.py").write_text(
+        "from . import jit, probed\ndef call(x): return probed.add(x)\nentry = lambda: jit.native(call)"
+    )
+    source = "from .jit import inline\n@inline\ndef add(x): return x + {}"
+    (package / "probed.py").write_text(source.format(1))
+
+    def run(between=""):
+        return python(PROBE.format(between=between), tmp_path, NUMBA_CACHE_DIR=str(tmp_path / "cache")).split()
+
+    assert (run(), run()) == (["2", "0"], ["2", "1"])
+    (package / "probed.py").write_text(source.format(20))  # a module that is reached by attribute
+    assert run(f"open(probed.__file__, 'w').write({source.format(300)!r})") == ["21", "0"]  # changed after import
+    assert run() == ["301", "0"]
+    (cached,) = (tmp_path / "cache").rglob("*.nbc")
+    cached.write_bytes(cached.read_bytes()[:-9] + os.urandom(9))
+    assert (run(), run()) == (["301", "0"], ["301", "1"])
