@@ -1,4 +1,4 @@
-"""The SBQ paper's experiment, redone with fair tuning, one discount and many seeds. Every stage resumes where it stopped.
+"""The SBQ paper's experiment, with fair tuning, one discount and many seeds. Every stage resumes where it stopped.
 
 python benchmarks/paper_study.py tune-tabular tune-dqn ship tabular paper adaptive dqn report
 """

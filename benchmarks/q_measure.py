@@ -107,8 +107,8 @@ def cost():
 
 def supremum():
     """Both searches read the same sums with the same compiled function, so only the search differs."""
-    from sbq_torch.jit import native
     from sbq_torch.agents.q_measure.supremum import height, supremum
+    from sbq_torch.jit import native
 
     @native
     def by_grid(agent, grid, repeats):

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
 
-import numba
+import numba.extending
 import numpy as np
 
 from ._numba.digest import cache_name
-from ._numba.internals import cache_on_disk, make_callable
+from ._numba.internals import CALLABLE, cache_on_disk, make_callable
 from ._numba.intrinsics import assume, call_back, count_ones, prefetch
 from ._numba.packing import Packed
 
@@ -41,6 +41,11 @@ def inline(function: Function) -> Function:
 def outline(function: Function) -> Function:
     """Like `inline`, but free to stay a call: for large or rarely run code."""
     return make_callable(function, always_inline=False)
+
+
+def is_compilable(function: Any) -> bool:
+    """Whether compiled code can call it."""
+    return bool(numba.config.DISABLE_JIT) or function in CALLABLE or numba.extending.is_jitted(function)
 
 
 @functools.cache

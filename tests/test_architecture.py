@@ -9,11 +9,17 @@ import sys
 from pathlib import Path
 
 import pytest
+from gymnasium.spaces import Discrete
 from helpers import python
+
+from sbq_torch import InputError, QLearning
+from sbq_torch.agents.tabular.table import State
+from sbq_torch.jit import inline
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "sbq_torch"
-LAYERS = "errors overriding _numba jit streams schedules exploration settings spaces tasks storage agents training sbq_envs studies cli"
+LAYERS = """errors overriding _numba jit streams schedules exploration
+    settings spaces tasks storage agents training sbq_envs studies cli"""
 
 
 def imported_by(path):
@@ -113,3 +119,20 @@ def test_the_cache_never_runs_stale_or_damaged_code(tmp_path):
     (cached,) = (tmp_path / "cache").rglob("*.nbc")
     cached.write_bytes(cached.read_bytes()[:-9] + os.urandom(9))
     assert (run(), run()) == (["301", "0"], ["301", "1"])
+
+
+@pytest.mark.parametrize(
+    ("members", "error", "message"),
+    [
+        ({"rules": QLearning.rules._replace(end_episode=lambda agent, terminated: None)}, InputError, "must be marked"),
+        ({"rules": QLearning.rules._replace(end_episode=inline(lambda agent: None))}, InputError, "must take"),
+        ({"compiled_state": lambda self: self.tables.missing}, AttributeError, "missing"),
+        ({"compiled_state": lambda self: State(self.policy, self.q)}, InputError, "field table holds a Tensor"),
+        ({"compiled_state": lambda self: self.add_buffer("visits", [0], per_env=True)}, InputError, "its own visits"),
+        ({"compiled_state": lambda self: self.add_buffer("actions", [0])}, InputError, "its own actions"),
+        ({"compiled_state": lambda self: self.add_table("states")}, InputError, "its own states"),
+    ],
+)
+def test_a_first_compiled_agents_mistakes_are_named(members, error, message):
+    with pytest.raises(error, match=message):
+        type("Mine", (QLearning,), members)(Discrete(2), Discrete(2)).act(0)

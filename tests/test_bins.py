@@ -54,7 +54,7 @@ def test_default_bins_follow_the_data(cls, bounds, tmp_path):
         return Trainer(build(cls, env, SEEDS[0], epsilon=1), env, folder, SEEDS[0], eval_episodes=1)
 
     whole = trainer().train(700)
-    assert evaluate(whole.agent, whole.env, 200).returns.mean() > 0.9 and whole.agent.table().visits.sum() == 700
+    assert evaluate(whole.agent, whole.env, 200).returns.mean() > 0.9 and whole.agent.visits.sum() == 700
     trainer(tmp_path).train(100)
     trainer(tmp_path).train(600)
     assert_same_state(load(tmp_path), whole.agent)
@@ -77,3 +77,37 @@ def test_bounds_that_the_data_fills_and_bins_that_were_asked_for_are_kept():
 def test_a_metric_in_the_observations_units_survives_new_bins(metric):
     space = spaces.Box(-np.inf, np.inf, (2 if callable(metric) else 4,))
     assert len(learned(SBQ, space, 40, metric=metric).seen) > 20
+
+
+@pytest.mark.parametrize("base", TABULAR)
+def test_a_subclass_learns_each_transition_once_and_keeps_its_rows(base):
+    class Counting(base):
+        def __init__(self, *spaces, **settings):
+            super().__init__(*spaces, **settings)
+            self.add_table("own")
+            self.rows = []
+
+        def update(self, obs, action, reward, next_obs, terminated, weight):
+            self.rows.append(self.row(obs))
+            self.tables.own[self.rows[-1], action] += weight
+            super().update(obs, action, reward, next_obs, terminated)
+
+    space = spaces.Box(-np.inf, np.inf, (2,))
+    agent, (obs, actions, *_) = make(Counting, space), random_transitions(space, 3, 900)
+    for x, action in zip(5000 + np.array(obs), actions, strict=True):
+        agent.update(x, action, float(x[0] > 5000), x, True, 2.0)
+    assert (
+        agent.own.sum(dim=1)[: len(agent.seen)].tolist()
+        == (2 * np.bincount(agent.rows, minlength=len(agent.seen))).tolist()
+    )
+    observations, values, visits, _ = agent.table()
+    assert np.mean(((values > 0.5).numpy() == (observations[:, :1] > 5000))[visits > 2]) > 0.8
+
+
+@pytest.mark.parametrize("kind", ["a code for no reading", "still at first"])
+def test_awkward_data_is_told_apart_too(kind):
+    rng = np.random.default_rng(0)
+    shares = rng.random((5000, 1)) * (kind != "still at first" or np.arange(5000)[:, None] > 1200)
+    obs = np.where(rng.random((5000, 1)) < 0.05 * (kind != "still at first"), 1000, 0.005 * shares)
+    agent = QLearning(spaces.Box(0, 1000), spaces.Discrete(1)).fit(obs, [0] * 5000, shares, obs, [True] * 5000)
+    assert np.abs(agent(obs).numpy() - shares)[obs < 1000].max() < 0.2

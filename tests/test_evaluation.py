@@ -1,5 +1,6 @@
-"""Evaluation measures the trained agent on the trained task, and never changes training. Resuming is exact, or says so."""
+"""Evaluation measures the trained agent on the trained task, and never changes training. Resuming is exact."""
 
+import collections
 import random
 import threading
 import tracemalloc
@@ -8,6 +9,7 @@ import warnings
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces, wrappers
 from helpers import assert_same_state, build, events, rows, sbq
 
@@ -87,6 +89,26 @@ class EndlessShared(Shared):
     length = None
 
 
+class Counted(Walk):
+    def __init__(self):
+        self.visits, self.weights = collections.Counter(), torch.zeros(2)
+        self.action_space = spaces.Discrete(2, seed=0)
+
+    def step(self, action):
+        cell, _, *rest = super().step(action ^ self.action_space.sample())
+        self.visits[cell] += 1
+        self.weights[action] += 1
+        return cell, 1 / self.visits[cell] + float(self.weights[0] % 3), *rest
+
+
+class Dispatching(Walk):
+    def __init__(self):
+        self.moves = {action: lambda action=action: Walk.step(self, action) for action in range(2)}
+
+    def step(self, action):
+        return self.moves[action]()
+
+
 def peeking():
     """The wrapper's function reads the very environment that it was made for."""
     env = Walk()
@@ -108,6 +130,8 @@ MAKERS = [
     Ageing,
     Locked,
     Shared,
+    Counted,
+    Dispatching,
     Endless,
     EndlessShared,
     peeking,
@@ -129,6 +153,41 @@ def test_evaluating_never_changes_training(make):
     watched = trainer(make, eval_every=50).train(700)
     assert_same_state(plain.agent, watched.agent)
     assert watched.evaluate().returns.mean() == watched.history[-1]["mean_return"]
+
+
+@pytest.mark.parametrize("options", [{}, {"eval_env": EndlessShared}], ids=["a copy", "an eval_env"])
+def test_a_shared_simulator_is_put_back_however_long_its_episode(options, monkeypatch):
+    monkeypatch.setattr(journal, "MAX_EPISODE", 100)
+    assert_same_state(
+        trainer(EndlessShared).train(700).agent, trainer(EndlessShared, eval_every=150, **options).train(700).agent
+    )
+
+
+def test_an_environment_that_shares_nothing_is_not_stepped_again():
+    taken = []
+
+    class Dear(Endless):
+        def step(self, action):
+            taken.append(action)
+            return super().step(action)
+
+    trainer(Dear, eval_every=500).train(2000)
+    assert len(taken) <= 2000 + 5 * 2 * 30 + 300  # training, evaluation, and finding out that it shares nothing
+
+
+def test_text_that_cannot_be_put_back_is_noticed(tmp_path, monkeypatch):
+    class Staged(Ageing):
+        def __init__(self):
+            self.stage = "easy"
+
+        def reset(self, **options):
+            self.stage = "hard" if self.episodes == 2 else self.stage
+            return super().reset(**options)
+
+    monkeypatch.setattr(journal, "_MAX_KEPT", 300)
+    trainer(Staged, tmp_path).train(1000)
+    with pytest.warns(UserWarning, match="will differ from an unbroken one"):
+        trainer(Staged, tmp_path)
 
 
 def test_copies_that_share_a_simulator_are_not_stepped_side_by_side():
@@ -257,7 +316,7 @@ def test_a_number_that_differs_is_put_back_only_if_the_task_depends_on_it(tmp_pa
     trainer(make(1, 9), tmp_path).train(50)
     with pytest.warns(UserWarning, match="handle"):
         assert trainer(make(2, 9), tmp_path).env.handle == 2
-    with pytest.warns(UserWarning, match="length"):
+    with pytest.warns(UserWarning, match="length is 5 here and 9 there"):
         assert trainer(make(1, 5), tmp_path).env.length == 9
 
 

@@ -1,4 +1,4 @@
-"""Every interval holds its level or is withheld, by simulation. A miss rate may exceed 5% only by its sampling error."""
+"""Every interval holds its level or is withheld, by simulation. Misses may exceed 5% only by sampling error."""
 
 import numpy as np
 import pytest

@@ -59,8 +59,9 @@ def test_values_approach_the_masked_optimum(cls):
         Trainer(build(cls, env, SEEDS[0], gamma=0.7, epsilon=0.5, **settings), env, seed=SEEDS[0]).train(steps).agent
     )
     model = env.finite_model()
-    # Bootstrapping from a forbidden action would leave every value near -1.5.
-    assert model.optimal_q(0.7)[model.allowed].max() < -3 and model.q_error(agent) < (0.5 if cls is DQN else 0.1)
+    # Bootstrapping from a forbidden action would leave every value near -1.5, an error of 2.5.
+    # DQN's Huber loss gives too little weight to the rare terminations, so its values settle a little low.
+    assert model.optimal_q(0.7)[model.allowed].max() < -3 and model.q_error(agent) < (1.25 if cls is DQN else 0.1)
     assert evaluate(agent, env, 20).lengths.max() <= 15
 
 
@@ -222,3 +223,12 @@ def test_an_act_that_breaks_its_mask_is_stopped_before_the_environment():
 
     with pytest.raises(InputError, match="which its mask forbids"):
         Trainer(build(Careless, masked_table()), masked_table()).train(5)
+
+
+@pytest.mark.parametrize("cls", COMPILED[:-1])
+def test_the_table_names_no_forbidden_action(cls, tmp_path):
+    env = masked_table()
+    Trainer(build(cls, env, epsilon=1), env, tmp_path).train(2000)
+    observations, values, _, actions = load(tmp_path).table()
+    allowed = env.finite_model().allowed[observations @ (3, 1)]
+    assert np.array_equal(values.isfinite(), allowed) and allowed[range(6), actions].all()

@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from helpers import LEARNERS, assert_same_state, build, rows, sbq
-from test_evaluation import Ageing, Offset
+from test_evaluation import Ageing, Offset, OnNumPy
 from test_masks import ByMethod, masked_table
 
 from sbq_torch import Agent, InputError, QLearning, QMeasure, Trainer
@@ -106,7 +106,9 @@ def assert_resumes_unwatched(make, cls, folder):
 
 @EVERY_KIND
 @pytest.mark.parametrize(
-    "make", [Ageing, normalised_pole, lambda: ByMethod(masked_table())], ids=["ageing", "normalised", "masked"]
+    "make",
+    [Ageing, OnNumPy, normalised_pole, lambda: ByMethod(masked_table())],
+    ids=["ageing", "global", "normalised", "masked"],
 )
 def test_resuming_is_exact_and_evaluating_changes_nothing(kind, mode, make, vector, tmp_path):
     assert_resumes_unwatched(
@@ -164,3 +166,12 @@ def test_the_command_line_steps_several_and_resumes(workspace, capsys):
         capsys.readouterr()
         assert sbq(f"eval parts/{run}") == 0
         assert f"mean return {float(rows(f'parts/{run}/eval.csv')[-1]['mean_return']):.6g} " in capsys.readouterr().out
+
+
+def test_an_episode_that_will_not_go_on_is_ended():
+    agent = Trainer(build(Recording, Counting(0)), Counting(0)).train(1).agent
+    Trainer(agent, Counting(0)).train(1)
+    assert agent.calls[0] == [(0, 1, False), ("end", False), (0, 1, False)]
+    agent.calls[0].clear()
+    agent.fit([[0, 0], [0, 1], [0, 5]], [0] * 3, [1] * 3, [[0, 1], [0, 2], [0, 6]], [False, False, True])
+    assert agent.calls[0] == [(0, 1, False), (1, 2, False), ("end", False), (5, 6, True), ("end", True)]

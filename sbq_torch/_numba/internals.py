@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from numba import types
+from numba import TypingError, types
 from numba.core import caching, codegen, compiler, compiler_lock, event, registry, serialize
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
 from numba.extending import infer_getattr, lower_builtin
@@ -24,6 +24,7 @@ from numba.extending import infer_getattr, lower_builtin
 from .digest import SOURCES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+CALLABLE: set[Any] = set()
 
 
 class _Unoptimised(codegen.JITCodeLibrary):
@@ -59,9 +60,12 @@ def make_callable(function: Function, always_inline: bool) -> Function:
         key = function
 
         def generic(self, arguments: tuple[types.Type, ...], keywords: dict[str, types.Type]) -> Any:
-            return None if keywords else compiled(tuple(map(types.unliteral, arguments))).signature
+            if keywords:
+                raise TypingError(f"call {function.__name__} with positional arguments only")
+            return compiled(tuple(map(types.unliteral, arguments))).signature
 
     infer_global(function, types.Function(Typing))
+    CALLABLE.add(function)
 
     @lower_builtin(function, types.VarArg(types.Any))
     def call(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

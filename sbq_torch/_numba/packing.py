@@ -41,19 +41,20 @@ class Packed:
 
 
 class _PackedType(types.Type):
-    def __init__(self, names: tuple[str, ...], members: tuple[types.Type, ...]) -> None:
+    def __init__(self, title: str, names: tuple[str, ...], members: tuple[types.Type, ...]) -> None:
         self.names, self.types = names, members
-        super().__init__(f"Packed_{hashlib.sha256(repr((names, members)).encode()).hexdigest()[:16]}")
+        super().__init__(f"{title}_{hashlib.sha256(repr((names, members)).encode()).hexdigest()[:16]}")
 
 
 _packed_type = functools.cache(_PackedType)
 _array_type = functools.cache(lambda dtype, ndim: types.Array(numba.from_dtype(dtype), ndim, "C"))
 
 
-def _lay_out(value: Any, words: list[int]) -> types.Type:
+def _lay_out(value: Any, words: list[int], field: str = "") -> types.Type:
     if isinstance(value, tuple):
-        members = tuple(_lay_out(member, words) for member in value)
-        return _packed_type(value._fields, members) if hasattr(value, "_fields") else types.Tuple(members)
+        names = getattr(value, "_fields", None)
+        members = tuple(_lay_out(member, words, names[at] if names else field) for at, member in enumerate(value))
+        return types.Tuple(members) if names is None else _packed_type(type(value).__name__, names, members)
     if isinstance(value, np.ndarray) and value.flags.c_contiguous:
         words += [value.ctypes.data, *value.shape]
         return _array_type(value.dtype, value.ndim)
@@ -63,7 +64,10 @@ def _lay_out(value: Any, words: list[int]) -> types.Type:
     if isinstance(value, int | np.integer | np.bool_):
         words.append(int(value))
         return types.boolean if isinstance(value, bool | np.bool_) else types.int64
-    raise InputError(f"compiled code takes numbers, C-contiguous arrays and tuples of them, not {value!r:.60}")
+    raise InputError(
+        f"the field {field} holds a {type(value).__name__}, but compiled code takes numbers, C-contiguous arrays and "
+        "tuples of them; pass a buffer as its .numpy()"
+    )
 
 
 def _width(*kinds: Any) -> int:

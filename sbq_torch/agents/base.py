@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -71,12 +72,18 @@ class Agent(Hooks):
         raise NotImplementedError(f"{type(self).__name__} must define update")
 
     def end_episode(self, terminated: bool) -> None:
-        """Called after the last `update` of each training episode, whether it terminated or was cut short."""
+        """Called after the last `update` of each training episode, whether it terminated or was cut short.
+
+        A trainer also calls it before it begins with an agent that has learned elsewhere.
+        """
 
     # What follows from it
 
     def fit(self, obs: Any, actions: Any, rewards: Any, next_obs: Any, terminated: Any, next_masks: Any = None) -> Self:
-        """Learn from logged transitions, as `update` would row by row. One bad row refuses them all."""
+        """Learn from logged transitions, as `update` would row by row. One bad row refuses them all.
+
+        An episode ends at a row that terminates, or from which the next row does not follow on.
+        """
         rows = checked_transitions(self.axes, self.actions, (obs, actions, rewards, next_obs, terminated), next_masks)
         if next_masks is not None:
             require_masks(self)
@@ -110,10 +117,12 @@ class Agent(Hooks):
     # For the trainer, and overridden only by the built-in agents
 
     def _fit_rows(self, rows: Transitions) -> None:
-        for row, terminated in enumerate(rows.terminated):
-            update_from_row(self, rows, row)
-            if terminated:
-                self.end_episode(True)
+        value, masks = self.axes.value, rows.next_masks if len(rows.next_masks) else itertools.repeat(None)
+        for obs, code, reward, next_obs, terminated, ends, mask in zip(*rows[:-1], masks, strict=False):
+            transition = value(obs), self.actions.action(code), float(reward), value(next_obs), bool(terminated)
+            update_with(self, transition, mask)
+            if ends:
+                self.end_episode(bool(terminated))
 
     def _act_rows(self, rows: np.ndarray, explore: bool, masks: np.ndarray | None) -> np.ndarray:
         listed = [None] * len(rows) if masks is None else masks
@@ -133,6 +142,9 @@ class Agent(Hooks):
         if learning and not takes_keyword(self.update, "next_mask"):
             return "give its update a parameter next_mask=None"
         return None
+
+    def _note_masks(self) -> None:
+        """The task has masks."""
 
     def _counted(self, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool, next_mask: Any) -> None:
         """Count an update that a subclass has made by itself."""
@@ -155,16 +167,11 @@ def update_with(agent: Agent, transition: tuple[Any, ...], next_mask: np.ndarray
     agent.update(*transition, **options)
 
 
-def update_from_row(agent: Agent, rows: Transitions, row: int) -> None:
-    obs, next_obs = agent.axes.value(rows.obs[row]), agent.axes.value(rows.next_obs[row])
-    action, reward = agent.actions.action(rows.actions[row]), float(rows.rewards[row])
-    mask = rows.next_masks[row] if len(rows.next_masks) else None
-    update_with(agent, (obs, action, reward, next_obs, bool(rows.terminated[row])), mask)
-
-
 def require_masks(agent: Agent, learning: bool = True) -> None:
     if obstacle := agent._mask_obstacle(learning):
         raise InputError(f"this task forbids some actions, which {type(agent).__name__} would ignore; {obstacle}")
+    if learning:
+        agent._note_masks()
 
 
 @native
@@ -198,9 +205,9 @@ def _checked_and_counted(update: Callable[..., Any]) -> Callable[..., Any]:
             mask = self.actions.mask(more[0], transition[-1])
             more = (mask, *more[1:])
         elif (mask := self.actions.mask(named.pop("next_mask", None), transition[-1])) is not None:
-            if not takes_mask:
-                require_masks(self)
             named["next_mask"] = mask
+        if mask is not None:
+            self._note_masks() if takes_mask else require_masks(self)
         self._follow_buffers()
         before = self.steps
         result = update(self, *transition, *more, **named)

@@ -40,9 +40,18 @@ class Buffered(torch.nn.Module):
 
         grows: its first dimension changes with learning, so a `state_dict` may bring another length.
         layout: it says what the others mean, so a `state_dict` must agree with it.
-        per_env: keep a copy of `array` for each environment of a vector, in row `env_index`.
+        per_env: `array` is one environment's value. The buffer has a first axis more, with a row for each `env_index`.
         """
-        self._roles[name] = _Role(grows or per_env, layout, False, array.copy() if per_env else None)
+        array, old = np.asarray(array), self._roles.get(name)
+        role = _Role(grows or per_env, layout, False, array.copy() if per_env else None)
+        is_alike = (
+            old
+            and (*old[:3], old.first_row is not None) == (*role[:3], per_env)
+            and self._arrays[name].ndim == array.ndim + per_env
+        )
+        if not is_alike and name in (*dir(type(self)), *vars(self), *self._buffers):
+            raise InputError(f"every {type(self).__name__} has its own {name}; give your buffer another name")
+        self._roles[name] = role
         self._hold(name, np.repeat(array[None], len(self._arrays.get(name, [0])), axis=0) if per_env else array)
 
     def _add_optional_buffer(self, name: str, array: np.ndarray) -> None:
@@ -67,6 +76,11 @@ class Buffered(torch.nn.Module):
             if role.first_row is not None and len(self._arrays[name]) <= index:
                 self._follow_buffers()
                 self._resize(name, index + 1, role.first_row)
+
+    def _envs_known(self) -> int:
+        return max(
+            (len(self._arrays[name]) for name, role in self._roles.items() if role.first_row is not None), default=1
+        )
 
     def _clear_env_buffers(self) -> None:
         for name, role in self._roles.items():

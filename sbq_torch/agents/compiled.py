@@ -1,6 +1,5 @@
 """Agents whose per-step maths is compiled. The same functions serve the fused loop, `act`, `update` and `fit`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +26,7 @@ class CompiledAgent(Agent):
 
     rules: Rules
     policy: Policy
+    _binding: Binding | None = None
 
     def compiled_state(self) -> Any:
         """Build the first argument of the rules. It is rebuilt whenever a `Setting` or an added buffer is replaced."""
@@ -40,13 +40,14 @@ class CompiledAgent(Agent):
             return self._acting[0]
         return super().__getattr__(name)
 
-    @functools.cached_property
-    def _binding(self) -> Binding:
-        self._make_room_for_env(self.env_index)  # a loaded state may have had fewer environments
-        return Binding(self)
-
-    def _bound(self) -> Binding:
-        self._follow_buffers()
+    def _bound(self, follow: bool = True) -> Binding:
+        """Without `follow`, the caller knows that torch has had no chance to move a buffer."""
+        if follow:
+            self._follow_buffers()
+        if self._binding is None:
+            self._make_room_for_env(self.env_index)  # a loaded state may have had fewer environments
+            vars(self)["_binding"] = binding = Binding(self)
+            return binding
         return self._binding
 
     def _forget_views(self, buffers_changed: bool = True) -> None:
@@ -83,8 +84,8 @@ class CompiledAgent(Agent):
     ) -> None:
         terminated = truth(terminated)
         mask = self.actions.mask(next_mask, terminated)
-        if mask is not None and not self.rules.masks:
-            require_masks(self)
+        if mask is not None:
+            self._note_masks() if self.rules.masks else require_masks(self)
         if not self._bound().update(obs, action, finite_reward(reward), next_obs, terminated, mask):
             self.attend()
 

@@ -11,9 +11,6 @@ import numpy as np
 from sbq_torch.exploration import Policy, allows
 from sbq_torch.jit import inline, outline
 
-from .base import update_from_row
-from .transitions import Transitions
-
 STEPS = 512
 
 
@@ -65,25 +62,20 @@ def observations_to_review(agent: Any) -> np.ndarray | None:
     return None
 
 
-def learn_again(agent: Any, codes: np.ndarray, by_rules: bool = True) -> None:
-    """Give the sample to an agent that has just started afresh: to its rules, or else to its own `update`."""
+def learn_again(agent: Any, codes: np.ndarray) -> None:
+    """Give the sample to the rules of an agent that has just started afresh."""
     steps, present, early = agent.steps, agent.env_index, sample_of(agent)
-    masks = ~early.forbidden if early.forbidden.any() else early.forbidden[:0]
-    rows = Transitions(early.obs, codes, early.rewards, early.next_obs, early.terminated, masks)
+    masked = early.forbidden.any()
     add_sample(agent, early.actions.shape[1], 0)  # so that nothing is sampled twice
     agent._arrays["step_count"][0] = 0
     for row in range(steps):
-        agent.env_index, terminated = int(early.env_index[row]), bool(early.terminated[row])
-        if by_rules:
-            binding = agent._bound()
-            binding.obs[:], binding.next_obs[:] = rows.obs[row], rows.next_obs[row]
-            if not binding.learn(codes[row], rows.rewards[row], terminated, masks[row] if len(masks) else None):
-                agent.attend()
-        else:
-            update_from_row(agent, rows, row)
+        agent.env_index, terminated, binding = int(early.env_index[row]), bool(early.terminated[row]), agent._bound()
+        binding.obs[:], binding.next_obs[:] = early.obs[row], early.next_obs[row]
+        if not binding.learn(codes[row], early.rewards[row], terminated, ~early.forbidden[row] if masked else None):
+            agent.attend()
         later = row + 1 + np.flatnonzero(early.env_index[row + 1 : steps] == early.env_index[row])[:1]
         if row < steps - 1 and (terminated or (early.obs[later] != early.next_obs[row]).any()):
-            (agent._bound() if by_rules else agent).end_episode(terminated)
+            agent._bound().end_episode(terminated)
     agent.env_index = present
     for name, column in early._asdict().items():
         agent._hold(f"early_{name}", column)

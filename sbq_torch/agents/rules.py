@@ -8,7 +8,7 @@ import numpy as np
 
 from sbq_torch.errors import InputError
 from sbq_torch.exploration import Policy
-from sbq_torch.jit import Packed, inline, native
+from sbq_torch.jit import Packed, inline, is_compilable, native
 from sbq_torch.spaces.axes import within
 
 from .transitions import Transitions
@@ -60,6 +60,12 @@ class _Call(NamedTuple):
 
 
 _REFUSED, _LEARNED, _NEEDS_ATTENTION = range(3)
+_ARGUMENTS = {
+    "act": "agent, obs, explore",
+    "update": "agent, obs, action, reward, next_obs, terminated",
+    "q_values": "agent, obs, out",
+    "end_episode": "agent, terminated",
+}
 
 
 @inline
@@ -68,9 +74,20 @@ def _take_mask(policy: Policy, masks: np.ndarray, row: int) -> None:
         policy.mask[action] = masks[row, action]
 
 
+def _check_rules(rules: Rules) -> None:
+    """Numba would report these mistakes from deep inside the loop."""
+    for name, arguments in _ARGUMENTS.items():
+        rule = getattr(rules, name)
+        if not is_compilable(rule):
+            raise InputError(f"the rule {name} must be marked with sbq_torch.jit.inline or numba.njit")
+        if getattr(rule, "py_func", rule).__code__.co_argcount != len(arguments.split(",")):
+            raise InputError(f"the rule {name} must take ({arguments})")
+
+
 @functools.cache
 def _entry_points(rules: Rules) -> _EntryPoints:
     """Wrap the rules for calls from Python. Each wrapper compiles when first called."""
+    _check_rules(rules)
     act, update, q_values, end_episode, _ = rules
 
     @native
@@ -105,8 +122,8 @@ def _entry_points(rules: Rules) -> _EntryPoints:
             terminated = log.terminated[row]
             carry_on = update(agent, log.obs[row], log.actions[row], log.rewards[row], log.next_obs[row], terminated)
             agent.policy.steps[0] += 1
-            if terminated:
-                end_episode(agent, True)
+            if log.ends[row]:
+                end_episode(agent, terminated)
             if not carry_on:
                 return row + 1
         return stop

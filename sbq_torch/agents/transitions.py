@@ -18,6 +18,7 @@ class Transitions(NamedTuple):
     rewards: np.ndarray
     next_obs: np.ndarray
     terminated: np.ndarray
+    ends: np.ndarray  # whether the row terminates, or the next one does not follow on from it
     next_masks: np.ndarray  # with no rows if there are no masks
 
 
@@ -62,4 +63,6 @@ def checked_transitions(axes: Axes, actions: Actions, columns: tuple[Any, ...], 
         raise InputError(f"the reward in row {row} is {rewards[row]}, but must be finite")
     for row in np.flatnonzero((terminated != 0) & (terminated != 1))[:1]:
         raise InputError(f"terminated in row {row} is {terminated[row]}, but must be True or False")
-    return Transitions(obs, codes, rewards.astype(float), next_obs, terminated.astype(bool), masks)
+    ends = terminated.astype(bool)
+    ends[:-1] |= (obs[1:] != next_obs[:-1]).any(axis=1)
+    return Transitions(obs, codes, rewards.astype(float), next_obs, terminated.astype(bool), ends, masks)

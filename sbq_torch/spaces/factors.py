@@ -17,6 +17,9 @@ _DEFAULT_BINS = 10
 _MAX_UNBINNED_INTEGERS = 256
 _TAILS = (0.01, 0.99)  # the quantiles between which a sample counts as lying
 _FILLED = 0.5  # the share of its bounds that a sample must span for them to be believed
+_COARSEST = 0.4  # as a share of the default bins
+_CROWDED = 0.75  # of a sample's distinct values
+_STILL = 1e-6  # the first bins round a value that has not moved, as a share of its size
 _OUTER_BINS = 64  # on each side: enough for states 100,000 times as far out as the sample
 
 
@@ -54,6 +57,16 @@ class Factors:
         for axis in np.flatnonzero(~self.axes.discrete).tolist():
             vectors[:, axis] = self.centres(axis)[digits[:, axis]]
         return vectors
+
+    def digits(self, vectors: np.ndarray) -> np.ndarray:
+        digits = np.where(self.axes.discrete, vectors - self.axes.low, 0)
+        for axis in np.flatnonzero(~self.axes.discrete).tolist():
+            digits[:, axis] = np.searchsorted(self.cuts[axis], vectors[:, axis], side="right")
+        return digits.astype(np.int64)
+
+    def bins_used(self, vectors: np.ndarray) -> np.ndarray:
+        """On each axis."""
+        return np.array([len(np.unique(column)) for column in self.digits(vectors).T])
 
     def layout(self) -> np.ndarray:
         """All that gives a table's rows their meaning, as one array."""
@@ -110,32 +123,46 @@ class Binning:
         cuts = list(self._declared)
         if sample is not None:
             for axis in np.flatnonzero(self.measured).tolist():
-                cuts[axis] = self._measured_cuts(axis, sample[:, axis])
+                cuts[axis] = self._uncrowded_cuts(axis, sample[:, axis])
         return Factors(self.axes, cuts)
 
     def fitted(self, factors: Factors) -> np.ndarray:
         """Which axes of these factors have cuts that came from data."""
         return np.array([not np.array_equal(*pair) for pair in zip(factors.cuts, self._declared, strict=True)])
 
+    def _uncrowded_cuts(self, axis: int, values: np.ndarray) -> np.ndarray:
+        """A few far values, such as a code for "no reading", can crowd all the others into one bin. Cut that one up."""
+        while True:
+            cuts, distinct = self._measured_cuts(axis, values), np.unique(values)
+            bins = np.searchsorted(cuts, distinct, side="right")
+            crowd = distinct[bins == np.bincount(bins).argmax()]
+            if not max(_CROWDED * len(distinct), 2) < len(crowd) < len(distinct):
+                return cuts
+            values = values[(crowd[0] <= values) & (values <= crowd[-1])]
+
     def _measured_cuts(self, axis: int, values: np.ndarray) -> np.ndarray:
         (low, high), count, integer = self._bounds(axis), len(self._declared[axis]) + 1, self.axes.integer[axis]
+        # The states to learn multiply with each axis, so the more axes there are, the coarser the sample is cut.
+        share = max(len(self._entries) ** -0.5, _COARSEST) if self._entries[axis] is None else 1.0
         first, last = np.quantile(values, _TAILS, method="nearest")
         if first == last:
             first, last = values.min(), values.max()
         if integer:
             first, last = first - 0.5, last + 0.5
-        if count == 1 or (low <= first and last <= high and last - first >= _FILLED * (high - low)):
+        if count == 1 or (low <= first and last <= high and last - first >= _FILLED * share * (high - low)):
             return self._declared[axis]
-        if first == last:  # nothing has moved, so only the value's own size hints at a scale
-            half = 0.05 * (abs(first) or min(high - low, 1.0) or 1.0)
-            first, last = first - half, last + half
+        outer = _OUTER_BINS
+        if first == last:  # nothing has moved, so there must be bins for any scale
+            half = (0.05 if self._fixed_sizes else _STILL) * (abs(first) or min(high - low, 1.0) or 1.0)
+            first, last, outer = first - half, last + half, 2 * _OUTER_BINS
         if self._fixed_sizes:
             return _even_cuts(first, last, count)
+        count = round(share * count)
         if integer and self._entries[axis] is None and last - first <= _MAX_UNBINNED_INTEGERS:
             count = int(last - first)
         # Beyond the sample each bin is wider than the last, so whatever range the states come to span, its outermost
         # bins are about as wide as equal ones over that range would be.
-        beyond = (last - first) / 2 * (1 + 2 / min(count, _DEFAULT_BINS)) ** np.arange(1, _OUTER_BINS + 1)
+        beyond = (last - first) / 2 * (1 + 2 / min(count, _DEFAULT_BINS)) ** np.arange(1, outer + 1)
         if integer:  # a count that starts small keeps a bin per value for longer
             beyond = np.append(beyond, (last - first) / 2 + np.arange(1, _DEFAULT_BINS))
         middle = (first + last) / 2

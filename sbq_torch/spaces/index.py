@@ -161,16 +161,17 @@ def hashed_index(states: np.ndarray, count: np.ndarray, spare_rows: int) -> Inde
     return index
 
 
-def build_index(factors: Factors, states: np.ndarray, count: np.ndarray) -> Index:
+def build_index(factors: Factors, states: np.ndarray, count: np.ndarray, most_rows: int) -> Index:
     """Index the first `count[0]` states, which must be valid, for `find` as well."""
     direct, discrete, sizes = factors.states <= MAX_DIRECT_STATES, factors.axes.discrete, factors.sizes
-    index = hashed_index(states, 0 * count if direct else count, 0 if len(states) >= factors.states else SPARE_ROWS)
+    index = hashed_index(states, 0 * count if direct else count, 0 if len(states) >= most_rows else SPARE_ROWS)
     index = index._replace(used=count, cuts=np.concatenate(factors.cuts), direct=direct, binned=not discrete.all())
     index.factors[:, LOW], index.factors[:, SIZE] = np.where(discrete, factors.axes.low, 0), sizes
     index.factors[:, FIRST_CUT] = np.where(discrete, -1, np.cumsum([0, *map(len, factors.cuts)])[:-1])
     if direct:
         index.strides[:] = np.cumprod([1, *sizes[:0:-1]])[::-1]
         slots, origin = np.zeros(factors.states, dtype=np.int32), int(index.factors[:, LOW] @ index.strides)
-        slots[states[: count[0]] @ index.strides] = np.arange(1, count[0] + 1)
+        codes, first_rows = np.unique(states[: count[0]] @ index.strides, return_index=True)
+        slots[codes] = first_rows + 1
         index = index._replace(slots=slots, origin=origin)
     return index

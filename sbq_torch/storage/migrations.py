@@ -61,7 +61,6 @@ def upgrade_state(state: dict[str, Any], prefix: str) -> None:
     """A `state_dict` carries no format, so an old one is known by its keys."""
     if {f"{prefix}trust_counts", f"{prefix}effect"} <= state.keys() and f"{prefix}allowed" not in state:
         state[f"{prefix}allowed"] = (state[f"{prefix}effect"] * 0).bool()
-        state[f"{prefix}has_masks"] = state[f"{prefix}allowed"].new_zeros(1)
     if {f"{prefix}{name}" for name in ("sigma", "running", "window", "expected", "early")} <= state.keys():
         state |= {prefix + name: value for name, value in _q_measure(state, prefix).items()}
 

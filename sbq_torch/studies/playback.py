@@ -27,10 +27,10 @@ from sbq_torch.tasks.attributes import from_bytes
 from sbq_torch.tasks.compiled import is_bare_compiled
 from sbq_torch.tasks.description import describe_env
 from sbq_torch.tasks.generators import own_globals
-from sbq_torch.tasks.journal import Journal
+from sbq_torch.tasks.journal import Journal, Resumed
 from sbq_torch.training.evaluation import evaluate
 from sbq_torch.training.slices import as_bytes
-from sbq_torch.training.stand_in import share_statistics
+from sbq_torch.training.stand_in import share_statistics, statistics_of
 
 from .run import LAYOUT_SEED
 
@@ -61,6 +61,7 @@ class SavedRun:
                 "itself; if you trust it, name it with --env module:callable"
             )
         checkpoint = read_checkpoint(path)
+        self._kept_statistics = checkpoint["format"] > 1
         with understanding(path):
             self.agent = _load_agent(path, checkpoint["agent"], agent, functions or {})
             self._journal, self._vector_attributes = _saved_state(checkpoint["trainer"]["rollout"])
@@ -102,11 +103,20 @@ class SavedRun:
         """The run's task as it was at the checkpoint. Another task takes only the statistics of observations."""
         with own_globals(LAYOUT_SEED):
             env, same = self._build(options)
-            if same and not is_bare_compiled(env) and not Journal(env).restore(self._journal).repeated:
-                warnings.warn(
-                    "the environment did not repeat the run's last steps, so it may be another task", stacklevel=1
-                )
-        share_statistics(self._statistics(), env)
+            resumed = Journal(env).restore(self._journal) if same and not is_bare_compiled(env) else Resumed(True, [])
+        for difference in resumed.changed[:3] if self._named else ():
+            warnings.warn(f"the environment differs from the run's: {difference}", stacklevel=1)
+        if not resumed.repeated:
+            warnings.warn(
+                "the environment did not repeat the run's last steps, so it may be another task", stacklevel=1
+            )
+        if self._kept_statistics:
+            share_statistics(self._statistics(), env)
+        elif statistics_of(env):
+            warnings.warn(
+                "this run is too old to hold its NormalizeObservation statistics, so the score will be off",
+                stacklevel=1,
+            )
         return env
 
     def _statistics(self) -> list[RunningMeanStd]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +21,7 @@ from sbq_torch.storage.run_folder import RunFolder
 from sbq_torch.streams import derive_seed
 from sbq_torch.tasks.compiled import CompiledEnv
 from sbq_torch.tasks.description import spaces_of
-from sbq_torch.tasks.generators import own_globals, seed_globals
+from sbq_torch.tasks.generators import own_globals
 from sbq_torch.tasks.protocols import HasMetric
 from sbq_torch.training.identity import Preset, open_settings
 from sbq_torch.training.trainer import Trainer
@@ -58,13 +57,8 @@ class Run:
         with own_globals(LAYOUT_SEED):
             return sbq_envs.make(self.env, **self.env_settings)
 
-    def _make_member(self, index: int) -> gymnasium.Env:
-        env = self.make_env()
-        seed_globals(derive_seed(self.seed, f"member {index}"))  # a forked process has its parent's generators
-        return env
-
     def _make_vector(self, in_process: bool) -> gymnasium.vector.VectorEnv:
-        makers = [functools.partial(self._make_member, index) for index in range(self.envs)]
+        makers = [self.make_env] * self.envs
         with own_globals():
             if in_process:
                 return SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)

@@ -5,11 +5,14 @@ containers of those, and never replaces text or any other object.
 """
 
 import collections
+import copy
+import enum
 import io
 import itertools
 import logging
 import pickle
 import random
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from types import ModuleType
 from typing import Any
@@ -30,7 +33,7 @@ from .model import FiniteModel
 Attributes = dict[str, bytes]  # by path, which begins with the layer's number, counted from the innermost
 _MAX_BYTES = 2**20  # of one attribute; anything larger is taken for a data set
 _MAX_DEPTH, _MAX_MEMBERS = 3, 256  # of the search through an attribute's own attributes
-_NOT_STATE = (str, ModuleType, logging.Logger, gymnasium.Space, gymnasium.envs.registration.EnvSpec, *ENVIRONMENTS)
+_NOT_STATE = (ModuleType, logging.Logger, gymnasium.envs.registration.EnvSpec, *ENVIRONMENTS)
 _OURS = (Axes, Actions, Packed, FiniteModel, Metric)
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -80,7 +83,17 @@ def from_bytes(contents: bytes) -> Any:
         raise InputError(f"the environment's saved state is damaged ({type(error).__name__})") from None
 
 
+def _is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
 def _state(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.name  # like any text, it is compared but never put back
+    if isinstance(value, dict):
+        return dict(value)
+    if _is_tensor(value):
+        return value.detach().cpu().numpy()
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
     if isinstance(value, np.random.RandomState):
@@ -94,10 +107,14 @@ def _search(path: str, holder: Any, depth: int) -> Iterator[tuple[str, Any, Any,
     for key, value in list(itertools.islice(members, _MAX_MEMBERS)):
         if isinstance(value, _NOT_STATE + _OURS) or callable(value):
             continue
+        if isinstance(value, gymnasium.Space):  # whose only state is its generator, once it has been sampled
+            if vars(value).get("_np_random"):
+                yield f"{path}.{key}.generator", vars(value), "_np_random", to_bytes(_state(value.np_random))
+            continue
         try:
             yield f"{path}.{key}", holder, key, to_bytes(_state(value), _MAX_BYTES)
-        except (_NotData, ValueError, RecursionError):
-            inner = value if type(value) in (dict, list) else getattr(value, "__dict__", None)
+        except (_NotData, ValueError, TypeError, RecursionError):
+            inner = value if isinstance(value, dict | list) else getattr(value, "__dict__", None)
             if inner and depth < _MAX_DEPTH:
                 yield from _search(f"{path}.{key}", inner, depth + 1)
 
@@ -118,6 +135,9 @@ def restore(env: Any, saved: Mapping[str, bytes], leave: Collection[str] = (), r
     Those in `remove` did not yet exist when the others were saved.
     """
     for at, layer in _stack(env):
+        for name, space in vars(layer).items():
+            if isinstance(space, gymnasium.Space) and f"{at}.{name}.generator" in saved:
+                _ = space.np_random  # which makes it
         for path, holder, key, data in list(_search(at, vars(layer), 0)):
             if path in remove and holder is vars(layer) and _is_numeric(holder[key]):
                 del holder[key]
@@ -144,9 +164,15 @@ def _set(holder: Any, key: Any, value: Any, in_place: bool = False) -> None:
             (live.setstate if isinstance(live, random.Random) else live.set_state)(value)  # type: ignore[union-attr]
     elif in_place and isinstance(live, np.ndarray) and live.shape == np.shape(value):
         live[...] = value  # compiled code holds its address
-    elif _is_numeric(live) and _is_numeric(value):
+    elif _is_tensor(live) and isinstance(value, np.ndarray):
+        holder[key] = live.new_tensor(value) if type(live).__name__ == "Tensor" else live
+    elif isinstance(live, dict) and type(value) is dict and _is_numeric(dict(live)) and _is_numeric(value):
+        holder[key] = copy.copy(live)  # which keeps a Counter or a defaultdict what it is
+        holder[key].clear()
+        holder[key].update(value)
+    elif _is_numeric(live) and _is_numeric(value) and not isinstance(live, enum.Enum):
         holder[key] = value
-    elif type(live) is dict and type(value) is dict:
+    elif isinstance(live, dict) and type(value) is dict:
         for name in live.keys() & value.keys():
             _set(live, name, value[name])
 
@@ -157,6 +183,10 @@ def _is_numeric(value: Any) -> bool:
     if type(value) in _CONTAINERS:
         return all(map(_is_numeric, value))
     return value is None or isinstance(value, int | float | np.ndarray | np.number | np.bool_)
+
+
+def is_restorable(data: bytes) -> bool:
+    return _is_numeric(from_bytes(data))
 
 
 def is_number(data: bytes) -> bool:

@@ -16,7 +16,7 @@ from sbq_torch.spaces.actions import Actions
 
 from . import attributes
 from .driver import Driver, Outcome, own_copy
-from .generators import global_states, own_globals, set_global_states
+from .generators import global_states, moved, own_globals, set_global_states
 from .layers import is_self_contained
 
 MAX_EPISODE = 10_000  # steps that are kept of one episode; past that, only its attributes can restore it
@@ -38,10 +38,14 @@ class _Reset(NamedTuple):
 
 class Resumed(NamedTuple):
     repeated: bool  # whether the replay gave the same observations and rewards
-    changed: list[str]  # the environment's own attributes that were constant in the saved run, and differ now
+    changed: list[
+        str
+    ]  # a sentence on each of the environment's attributes that was constant in the saved run, and differs
 
 
 class Journal(Driver):
+    keeps_whole_episodes = False  # for a simulator outside, which no attributes can restore
+
     def __init__(self, env: Any, masks: bool = True) -> None:
         super().__init__(env, masks)
         self.last_obs: Any = None
@@ -58,24 +62,18 @@ class Journal(Driver):
         self._events.append(_Reset(seed))
         self._long_at = len(self._events) + MAX_EPISODE
         self.last_obs, _ = result = super().reset(seed=seed, **options)
-        self._check = self._checked(self._check, self.last_obs, 0.0)
+        self._check = checked(self._check, self.last_obs, 0.0)
         return result
 
     def step(self, action: Any) -> Outcome:
-        if len(self._events) >= self._long_at:
+        if len(self._events) >= self._long_at and not self.keeps_whole_episodes:
             self._mark()
             self._long_at = len(self._events) + MAX_EPISODE
         self._events.append(own_copy(action))
         outcome = super().step(action)
         self.last_obs = outcome[0]
-        self._check = self._checked(self._check, outcome[0], outcome[1])
+        self._check = checked(self._check, outcome[0], outcome[1])
         return outcome
-
-    def _checked(self, check: int, obs: Any, reward: Any) -> int:
-        """Unlike those of text, the hashes of numbers are the same in every process."""
-        if not isinstance(obs, int | np.integer):
-            obs = zlib.crc32((obs if type(obs) is np.ndarray else np.array(_flat(obs), dtype=float)).tobytes())
-        return hash((check, obs, reward if isinstance(reward, float | int) else sum(_flat(reward))))
 
     def _mark(self) -> None:
         started = time.perf_counter()
@@ -101,7 +99,7 @@ class Journal(Driver):
     def _replay(
         self, env: Any, mark: _Mark, events: list[Any], leave: Collection[str], later: Collection[str]
     ) -> int | None:
-        """Return the check, or None if the steps cannot be taken. `later` are the attributes that exist by their end."""
+        """Return the check, or None if the steps cannot be taken. `later` are the attributes at their end."""
         driver, check, ended = Driver(env, masks=False), mark.check, False
         with driver.attached():
             if not isinstance(events[0], _Reset) or not is_self_contained(env):
@@ -119,15 +117,14 @@ class Journal(Driver):
                     except Exception:  # it has strayed to a state that forbids this action
                         return None
                     ended = terminated or truncated
-                check = self._checked(check, self.last_obs, reward)
+                check = checked(check, self.last_obs, reward)
         return check
 
     def snapshot(self) -> bytes:
         if not self._marks:
             return b""
         (mark, events), now, generators = self._recent(), attributes.capture(self.env), global_states()
-        as_bytes = attributes.to_bytes
-        moved = [name for name, state in mark.generators.items() if as_bytes(state) != as_bytes(generators[name])]
+        drawn_from = moved(mark.generators, generators)
         taken = [event for event in events if not isinstance(event, _Reset)]
         saved = {
             "attributes": now,
@@ -137,12 +134,12 @@ class Journal(Driver):
                 if now.get(path) != mark.attributes.get(path)
             },
             "constant": [path for path in now if self._first.get(path) == mark.attributes.get(path) == now[path]],
-            "generators": [{name: states[name] for name in moved} for states in (mark.generators, generators)],
+            "generators": [{name: states[name] for name in drawn_from} for states in (mark.generators, generators)],
             "resets": [(at, event.seed) for at, event in enumerate(events) if isinstance(event, _Reset)],
             "actions": self._actions.codes(taken),
             "checks": (mark.check, self._check),
         }
-        return as_bytes(saved)
+        return attributes.to_bytes(saved)
 
     def restore(self, snapshot: bytes) -> Resumed:
         """Put the environment in the saved state, and carry on the record from there."""
@@ -156,6 +153,7 @@ class Journal(Driver):
         marked = {path: data for path, data in ((final or found) | saved["marked"]).items() if data is not None}
         mark = _Mark(0, marked, saved["generators"][0], first_check)
         changed = [path for path in saved["constant"] if found.get(path, final[path]) != final[path]]
+        changed = [path for path in changed if attributes.is_restorable(final[path])]
         # A lone number may be a handle or a port of this process, so it is left unless the replay needs the old one.
         numbers = [path for path in changed if attributes.is_number(final[path])]
         with own_globals():
@@ -165,11 +163,31 @@ class Journal(Driver):
                     break
         attributes.restore(self.env, final, leave if repeated else numbers)
         set_global_states(saved["generators"][1])
+        now = attributes.capture(self.env)  # text is never put back, so only the replay can have made it right
+        repeated &= all(now.get(path, final[path]) == final[path] for path in final.keys() - saved["constant"])
         if repeated:
             self._marks, self._events, self._check = [mark], events, check or 0
             self._first = {path: final[path] for path in saved["constant"]}
             self._long_at = max((at + 1 for at, _ in saved["resets"]), default=0) + MAX_EPISODE
-        return Resumed(repeated, [path[2:] for path in changed if path.startswith("0.")])
+        return Resumed(repeated, [_difference(path, found, final, now) for path in changed if path.startswith("0.")])
+
+
+def _difference(path: str, *versions: attributes.Attributes) -> str:
+    found, saved, now = (version.get(path, b"") for version in versions)
+    values = (
+        f" is {attributes.from_bytes(found)} here and {attributes.from_bytes(saved)} there"
+        if attributes.is_number(saved)
+        else " differs"
+    )
+    outcome = "set back" if now == saved else "left, as the latest steps do not depend on it"
+    return f"{path[2:]}{values}, and has been {outcome}"
+
+
+def checked(check: int, obs: Any, reward: Any) -> int:
+    """Add a step to a running check. Unlike those of text, the hashes of numbers are the same in every process."""
+    if not isinstance(obs, int | np.integer):
+        obs = zlib.crc32((obs if type(obs) is np.ndarray else np.array(_flat(obs), dtype=float)).tobytes())
+    return hash((check, obs, reward if isinstance(reward, float | int) else sum(_flat(reward))))
 
 
 def _flat(value: Any) -> list[float]:

@@ -1,7 +1,12 @@
 """An environment as a stack of wrappers: what they add up to, and how to copy them."""
 
+import contextlib
 import copy
+import functools
 import inspect
+import itertools
+from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import gymnasium
@@ -15,6 +20,7 @@ from .protocols import HasStepCap
 # Those that `gymnasium.make` adds. They change nothing but an episode's length.
 NEUTRAL_WRAPPERS = (wrappers.TimeLimit, wrappers.OrderEnforcing, wrappers.PassiveEnvChecker)
 ENVIRONMENTS = (gymnasium.Env, gymnasium.vector.VectorEnv)
+_MAX_DEPTH, _MAX_MEMBERS = 4, 256  # of the search for functions
 _KNOWN_PACKAGES = ("gymnasium", "minigrid", "sbq_envs", "sbq_torch")
 
 
@@ -56,13 +62,22 @@ def _callables(layer: Any) -> list[Any]:
     return [value for value in vars(layer).values() if callable(value)]
 
 
-def _reaches_an_environment(function: Any) -> bool:
-    """Functions are not copied, so one that refers to an environment would go on using the original."""
-    if not inspect.isfunction(function):
-        return False
-    found = inspect.getclosurevars(function)
-    referred = [*found.nonlocals.values(), *found.globals.values(), *(function.__defaults__ or ())]
-    return any(isinstance(value, ENVIRONMENTS) for value in referred)
+def _functions_in(value: Any, depth: int = 0) -> Iterator[Any]:
+    if inspect.isfunction(value):
+        yield value
+    elif depth < _MAX_DEPTH and not isinstance(value, (*ENVIRONMENTS, ModuleType, type)):
+        members = value if isinstance(value, dict | list | tuple | set) else getattr(value, "__dict__", ())
+        members = [value.func] if isinstance(value, functools.partial) else members
+        for member in itertools.islice(members.values() if isinstance(members, dict) else members, _MAX_MEMBERS):
+            yield from _functions_in(member, depth + 1)
+
+
+def _referred_to(function: Any) -> list[Any]:
+    found = [*(function.__globals__.get(name) for name in function.__code__.co_names), *(function.__defaults__ or ())]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it is empty
+            found.append(cell.cell_contents)
+    return found
 
 
 def copy_env(env: Any, substitute: tuple[Any, Any] | None = None) -> Any:
@@ -76,9 +91,7 @@ def copy_env(env: Any, substitute: tuple[Any, Any] | None = None) -> Any:
     stack = stack[: stack.index(substitute[0])] if substitute else stack
     for layer in stack:
         owns_resources = any(vars(cls).get(name) for cls in type(layer).__mro__ for name in ("__del__", "__slots__"))
-        if (owns_resources and isinstance(layer, gymnasium.Env)) or any(
-            map(_reaches_an_environment, _callables(layer))
-        ):
+        if owns_resources and isinstance(layer, gymnasium.Env):
             return None
         memo[id(layer)] = object.__new__(type(layer))
         memo |= {id(table): table for table in _constant_tables(layer)}
@@ -87,7 +100,10 @@ def copy_env(env: Any, substitute: tuple[Any, Any] | None = None) -> Any:
             vars(memo[id(layer)]).update(copy.deepcopy(vars(layer), memo))
     except Exception:  # a lock, a file, a socket or a foreign library's object
         return None
-    return memo[id(env)]
+    # Functions are not copied, so one that refers to a part of the original would go on using that.
+    held = [value for layer in stack for value in vars(layer).values() if memo.get(id(value)) is not value]
+    referred = [value for function in _functions_in(held) for value in _referred_to(function)]
+    return None if any(memo.get(id(value), value) is not value for value in referred) else memo[id(env)]
 
 
 def _constant_tables(layer: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """How a loop in Python calls an agent."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,12 +25,13 @@ def calls_of(agent: Agent, explore: bool) -> Calls:
     """Good until other code runs. A compiled agent is called beneath the checks that the loop has made already."""
     if isinstance(agent, CompiledAgent) and agent._runs_compiled(explore):
         agent._follow_buffers()
+        bound = functools.partial(agent._bound, False)
 
         def learn(*transition: Any) -> None:
-            if not agent._binding.update(*transition):
+            if not bound().update(*transition):
                 agent.attend()
 
-        return Calls(lambda *given: agent._binding.act(*given), learn, lambda end: agent._binding.end_episode(end))
+        return Calls(lambda *given: bound().act(*given), learn, lambda end: bound().end_episode(end))
 
     def act(obs: Any, explore: bool, mask: Mask) -> Any:
         return agent.actions.action(agent.actions.code(act_with(agent, obs, explore, mask)))

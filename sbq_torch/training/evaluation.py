@@ -37,7 +37,8 @@ def check_pair(agent: Any, env: Any) -> None:
         raise InputError(f"{agent!r:.60} is not an agent; build a subclass of sbq_torch.Agent")
     for name, theirs in zip(("observation_space", "action_space"), spaces_of(env), strict=True):
         if getattr(agent, name) != theirs:
-            raise InputError(f"the agent's {name} is {getattr(agent, name)}, but the environment's is {theirs}")
+            hint = "" if isinstance(env, gymnasium.Env) else f"; for a vector, build the agent on its single_{name}"
+            raise InputError(f"the agent's {name} is {getattr(agent, name)}, but the environment's is {theirs}{hint}")
 
 
 def copies_needed(agent: Agent, episodes: int) -> int:
@@ -45,9 +46,9 @@ def copies_needed(agent: Agent, episodes: int) -> int:
     return min(max(episodes, 1), _MAX_BATCH) if agent.evaluates_in_batches() else 1
 
 
-def with_copies(agent: Agent, env: gymnasium.Env, episodes: int) -> list[gymnasium.Env]:
+def with_copies(agent: Agent, env: gymnasium.Env, episodes: int, independent: bool = False) -> list[gymnasium.Env]:
     """The environment, and as many copies as `evaluate` can use, if they are known to be independent."""
-    count = copies_needed(agent, episodes) if is_self_contained(env) else 1
+    count = copies_needed(agent, episodes) if independent or is_self_contained(env) else 1
     return [env, *filter(None, (copy_env(env) for _ in range(count - 1)))]
 
 

@@ -43,19 +43,27 @@ class Examiner:
 
     def episodes(self, protocol: Protocol) -> Evaluation:
         def play(envs: list[gymnasium.Env]) -> Evaluation:
+            statistics = self._rollout.statistics() if self._own_envs else []
+            for env in self._own_envs:
+                share_statistics(statistics, env)
             masks = self._rollout.masks.active
             return evaluate(self._agent, envs, protocol.episodes, self._seed, protocol.max_steps, masks=masks)
 
+        stand_ins = self._rollout.stand_ins
         if not self._own_envs:
             with self._rollout.stand_in() as env:
-                return play(with_copies(self._agent, env, protocol.episodes))
+                return play(
+                    with_copies(
+                        self._agent, env, protocol.episodes, bool(stand_ins and stand_ins.copies_are_independent)
+                    )
+                )
         with own_globals():
             while callable(self._source) and len(self._own_envs) < copies_needed(self._agent, protocol.episodes):
                 self._own_envs.append(self._source())
-        statistics = self._rollout.statistics()
-        for env in self._own_envs:
-            share_statistics(statistics, env)
-        return play(self._own_envs)
+        if stand_ins is None:
+            return play(self._own_envs)
+        with stand_ins.protected_from(self._own_envs[0]):
+            return play(self._own_envs[: 1 if stand_ins.shares_a_simulator else None])
 
     def row(self, protocol: Protocol, with_q_error: bool) -> dict[str, float]:
         """A row of eval.csv, apart from its step."""

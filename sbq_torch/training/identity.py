@@ -5,18 +5,18 @@ run keeps its own. Any other difference makes it another run.
 """
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from sbq_torch.errors import InputError
 from sbq_torch.settings.plain import first_difference
 from sbq_torch.storage.checkpoints import read_checkpoint, understanding
 from sbq_torch.storage.run_folder import RunFolder
+from sbq_torch.tasks.layers import layers
 from sbq_torch.tasks.model import DEFAULT_CAP
+from sbq_torch.tasks.protocols import HasStepCap
 
 SETTINGS = "agent.settings."
-# Format 1 overlooked some step caps, and did not tell apart the tables that a user's function makes.
-_OPEN_IN_FORMAT_1 = ("env.max_steps", "env.wrappers", "env.params", "evaluation.max_steps")
 _ESSENTIALS = ("env", "agent", "seed", "evaluation", "masks")  # a run may be resumed with other steps or versions
 
 
@@ -26,6 +26,18 @@ class Preset(NamedTuple):
     has_settings: bool = False  # whether the one asked for has tuned settings for this agent and task
 
 
+def in_format_1(env: Any, cap_is_given: bool) -> dict[str, Any]:
+    """What format 1 would have stored for an environment, where that may differ from what is stored now.
+
+    It overlooked some step caps, and did not tell apart the tables that a user's function makes.
+    """
+    own = next((layer.max_steps for layer in layers(env) if isinstance(layer, HasStepCap)), None)
+    cap = (env.spec and env.spec.max_episode_steps) or (own if isinstance(own, int) else None) or DEFAULT_CAP
+    return {"env.max_steps": cap, "env.wrappers": None, "env.params": None} | (
+        {} if cap_is_given else {"evaluation.max_steps": cap}
+    )
+
+
 def _slot(config: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
     *parents, name = key.split(".", 2)
     for parent in parents:
@@ -33,7 +45,9 @@ def _slot(config: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
     return config, name
 
 
-def stored_origin(folder: RunFolder, stored: dict[str, Any], preset: Preset) -> dict[str, Any]:
+def stored_origin(
+    folder: RunFolder, stored: dict[str, Any], preset: Preset, formerly: Mapping[str, Any]
+) -> dict[str, Any]:
     """The preset that a stored run was given, and which of its values are open. Format 1 did not record these."""
     if stored["origin"]:
         return stored["origin"]
@@ -42,9 +56,9 @@ def stored_origin(folder: RunFolder, stored: dict[str, Any], preset: Preset) -> 
         with understanding(folder.checkpoint):
             given = read_checkpoint(folder.checkpoint)["agent"]["given"]
     keys = [SETTINGS + name for name in stored["agent"]["settings"] if name not in given and name != "seed"]
-    for key in _OPEN_IN_FORMAT_1:
+    for key, former in formerly.items():
         values, name = _slot(stored, key)
-        keys += [key] if values.get(name) in (None, DEFAULT_CAP) else []
+        keys += [key] if values.get(name) in (None, former) else []
     keys += ["evaluation.exact", "masks"]
     return {"asked": preset.asked, "preset": None, "open": keys}
 
@@ -54,7 +68,7 @@ def open_settings(folder: RunFolder, preset: Preset) -> dict[str, Any]:
     stored = folder.config()
     if stored is None or not folder.checkpoint.exists():
         return {}
-    origin, settings = stored_origin(folder, stored, preset), stored["agent"]["settings"]
+    origin, settings = stored_origin(folder, stored, preset, {}), stored["agent"]["settings"]
     return {
         name: settings[name]
         for name in settings
@@ -64,6 +78,8 @@ def open_settings(folder: RunFolder, preset: Preset) -> dict[str, Any]:
 
 def reconciled(config: dict[str, Any], folder: RunFolder, preset: Preset) -> dict[str, Any]:
     """The config with which this run goes on in a folder. One that holds another run is refused."""
+    config = copy.deepcopy(config)
+    formerly = config["origin"].pop("in_format_1")
     if any(path.exists() and not path.is_dir() for path in (folder.path, *folder.path.parents)):
         raise InputError(f"{folder.path} cannot be a folder, since a file is in the way; choose another")
     stored = folder.config()
@@ -71,9 +87,9 @@ def reconciled(config: dict[str, Any], folder: RunFolder, preset: Preset) -> dic
         if folder.checkpoint.exists() or (folder.path / "eval.csv").exists():
             raise InputError(f"{folder.path} holds results but no config.json; choose another folder")
         return config
-    origin = stored_origin(folder, stored, preset)
+    origin = stored_origin(folder, stored, preset, formerly)
     merged = copy.deepcopy(config) | {"origin": origin}
-    for key in {*config["origin"]["open"], *_OPEN_IN_FORMAT_1}.intersection(map(str, origin["open"])):
+    for key in {*config["origin"]["open"], *formerly}.intersection(map(str, origin["open"])):
         if origin.get("asked") == preset.asked or not key.startswith(SETTINGS):
             (ours, name), (theirs, _) = _slot(merged, key), _slot(stored, key)
             ours.pop(name, None)

@@ -12,8 +12,10 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from sbq_torch.streams import derive_seed
 from sbq_torch.tasks.description import describe_env
 from sbq_torch.tasks.driver import Outcome, replaced
+from sbq_torch.tasks.generators import OwnGenerators
 from sbq_torch.tasks.journal import Journal, Resumed
 
 from .loop import SEEDS
@@ -31,6 +33,7 @@ class Member:
         self._index, self._next_seed, self._stride, self._masks = index, first, stride, masks
         self._attachments: contextlib.ExitStack | None = None
         self._idling: bool | None = None
+        self._generators = OwnGenerators(derive_seed(first, "global generators"))
 
     def __call__(self, method: str, arguments: list[tuple[Any, ...]]) -> Any:
         return getattr(self, method)(*arguments[self._index])
@@ -62,10 +65,12 @@ class Member:
         if self._idling is not None:
             return self._any_obs(), {}
         seed, self._next_seed = self._next_seed % SEEDS, self._next_seed + self._stride
-        return self.journal.reset(seed=seed)
+        return self._generators.call(self.journal.reset, seed=seed)
 
     def _step(self, action: Any) -> Outcome:
-        return self.journal.step(action) if self._idling is None else (self._any_obs(), 0.0, self._idling, False, {})
+        if self._idling is not None:
+            return self._any_obs(), 0.0, self._idling, False, {}
+        return self._generators.call(self.journal.step, action)
 
     def _any_obs(self) -> Any:
         return self.journal.env.observation_space.sample() if self.journal.last_obs is None else self.journal.last_obs
@@ -76,12 +81,14 @@ class Member:
     def statistics(self) -> list[Any]:
         return statistics_of(self.journal.env)
 
-    def snapshot(self) -> tuple[int, bytes]:
-        return self._next_seed, self.journal.snapshot()
+    def snapshot(self) -> tuple[Any, ...]:
+        with self._generators.swapped_in():
+            return self._next_seed, self.journal.snapshot(), self._generators.snapshot()
 
-    def restore(self, next_seed: int, journal: bytes) -> Resumed:
-        self._next_seed = next_seed
-        return self.journal.restore(journal)
+    def restore(self, next_seed: int, journal: bytes, generators: tuple[Any, ...]) -> Resumed:
+        self._next_seed, (self._generators.states, self._generators.calls) = next_seed, generators
+        with self._generators.swapped_in():
+            return self.journal.restore(journal)
 
 
 class Members:

@@ -1,7 +1,6 @@
 """An agent on one environment."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
@@ -21,7 +20,7 @@ from sbq_torch.tasks.journal import Journal, Resumed
 from .calls import Mask, MaskReader, calls_of
 from .loop import NO_LIMIT, PROGRESS, Invalid, Shape, Stage, compiled_loop, make_loop
 from .slices import Sliced, as_bytes, as_tensor
-from .stand_in import stand_in, statistics_of
+from .stand_in import StandIns, statistics_of
 
 
 class Rollout(Sliced):
@@ -41,6 +40,7 @@ class Rollout(Sliced):
         super().__init__(agent, seed, episodes, cap)
         self.env, self.masks = env, MaskReader(agent, env, masks, self.progress.learning)
         self._driver = (Journal if recorded and not is_bare_compiled(env) else Driver)(env, self.masks.active)
+        self.stand_ins = StandIns(self._driver, self._abandon_episodes) if isinstance(self._driver, Journal) else None
         self._obs: Any = None
         self._mask: Mask = None
         self._world: list[np.ndarray] = []  # a compiled environment's own arrays
@@ -55,15 +55,10 @@ class Rollout(Sliced):
         for live, kept in zip(self._live_world() if bare else (), self._world, strict=False):
             live[...] = kept  # the environment may have been used in between
         self.agent.env_index = 0
-        try:
-            if self.compiled:
-                self._run_compiled(self.agent, self.env)
-            else:
-                self._run_interpreted()
-        except BaseException:
-            # The environment may be a step ahead of the agent, so this episode cannot go on.
-            self.progress.running = False
-            raise
+        if self.compiled:
+            self._run_compiled(self.agent, self.env)
+        else:
+            self._run_interpreted()
         self._world = [array.copy() for array in self._live_world()] if bare else []
 
     def _live_world(self) -> tuple[np.ndarray, ...]:
@@ -138,19 +133,9 @@ class Rollout(Sliced):
     def statistics(self) -> list[Any]:
         return statistics_of(self.env)
 
-    @contextlib.contextmanager
-    def stand_in(self) -> Iterator[gymnasium.Env]:
-        """Lend an environment like this one as it is now, without disturbing the episode in progress."""
-        if not isinstance(self._driver, Journal):
-            yield self.env  # its arrays are put back before the next slice
-            return
-        with stand_in(self._driver, self._abandon_episode) as env:
-            yield env
-
-    def _abandon_episode(self) -> None:
-        if self.progress.running:
-            self.progress.running = False
-            self.agent.end_episode(False)
+    def stand_in(self) -> contextlib.AbstractContextManager[gymnasium.Env]:
+        """Lend an environment like this one as it is now. A compiled one's arrays are put back at the next slice."""
+        return self.stand_ins.lend() if self.stand_ins else contextlib.nullcontext(self.env)
 
     def snapshot(self) -> dict[str, Any]:
         running = self.progress.running
@@ -170,6 +155,6 @@ class Rollout(Sliced):
             return Resumed(True, [])
         resumed, self._obs = self._driver.restore(as_bytes(snapshot["journal"])), self._driver.last_obs
         if self.progress.running and not (resumed.repeated and np.array_equal(self.agent.axes.vector(self._obs), obs)):
-            self._abandon_episode()
+            self._abandon_episodes()
             return resumed._replace(repeated=False)
         return resumed

@@ -29,6 +29,7 @@ class Sliced:
         self.progress.learning, self.progress.episode_limit = episodes is None, episodes or NO_LIMIT
         self.history = np.zeros((episodes or _RECENT, 2))
         self._slice = 4
+        self._stale = episodes is None  # whether the agent may be in episodes that will not go on
 
     @property
     def finished_episodes(self) -> np.ndarray:
@@ -40,7 +41,12 @@ class Sliced:
         self._slice = max(self._slice, 4096 * (self.compiled and not before))
         self.progress.until = before + min(steps, self._slice)
         with compile_timer() as compiling:
-            self._run()
+            self._end_stale_episodes()
+            try:
+                self._run()
+            except BaseException:
+                self._abandon_episodes()  # an environment may be a step ahead of the agent
+                raise
         rate = (self.progress.steps - before) / (time.perf_counter() - clock)
         self._slice = max(1, min(int(rate * _SLICE_SECONDS), 16 * self._slice))
         return max(time.process_time() - cpu - compiling[-1], 0.0)
@@ -49,11 +55,22 @@ class Sliced:
         """Go on until `progress.until`, or stop earlier."""
         raise NotImplementedError
 
+    def _abandon_episodes(self) -> None:
+        self.progress.running, self._stale = False, self.progress.learning
+
+    def _end_stale_episodes(self) -> None:
+        if self._stale and self.agent.steps:
+            for index in reversed(range(self.agent._envs_known())):
+                self.agent.env_index = index
+                self.agent.end_episode(False)
+        self._stale = False
+
     def _snapshot(self) -> dict[str, Any]:
-        return {"progress": dict(vars(self.progress)), "history": torch.tensor(self.history)}
+        return {"progress": dict(vars(self.progress)), "history": torch.tensor(self.history), "stale": self._stale}
 
     def _restore(self, snapshot: dict[str, Any]) -> None:
         vars(self.progress).update({name: snapshot["progress"][name] for name in vars(self.progress)})
+        self._stale = snapshot.get("stale", False)
         self.history[:] = snapshot["history"].numpy()
 
 

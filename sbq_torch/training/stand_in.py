@@ -12,33 +12,72 @@ from sbq_torch.errors import InputError
 from sbq_torch.tasks import attributes
 from sbq_torch.tasks.journal import Journal
 from sbq_torch.tasks.layers import copy_env, is_self_contained, layers
+from sbq_torch.tasks.sharing import is_disturbed_by
 
 _NORMALISERS = (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation)
 
 
-@contextlib.contextmanager
-def stand_in(journal: Journal, abandon_episode: Callable[[], None]) -> Iterator[Any]:
-    """Lend a copy, or the environment itself if it cannot be copied.
+class StandIns:
+    """For the environment of one journal. `abandon` ends the training episode, if it cannot be put back."""
 
-    Afterwards the latest training steps are repeated on whichever was lent. That puts back a simulator which a copy
-    shares with the original, and is harmless where they share nothing.
-    """
-    env, twin = journal.env, copy_env(journal.env)
-    before = attributes.capture(env) if twin is None else {}
-    try:
-        yield env if twin is None else twin
-    finally:
-        if twin is None:
-            if not journal.replay_on(env):
-                abandon_episode()
+    def __init__(self, journal: Journal, abandon: Callable[[], None]) -> None:
+        self._journal, self._abandon, self._probed = journal, abandon, False
+        self._shared: bool | None = False
+
+    @property
+    def copies_are_independent(self) -> bool:
+        return self._probed and self._shared is False
+
+    @property
+    def shares_a_simulator(self) -> bool:
+        return bool(self._shared)
+
+    @contextlib.contextmanager
+    def lend(self) -> Iterator[Any]:
+        """Lend a copy, or the environment itself if it cannot be copied."""
+        env, twin = self._journal.env, copy_env(self._journal.env)
+        if twin is not None:
+            with self.protected_from(twin, probe_on=lambda: copy_env(env)):
+                yield twin
+            return
+        before = attributes.capture(env)
+        try:
+            yield env
+        finally:
+            if not self._journal.replay_on(env):
+                self._abandon()
                 _warn("can be neither copied nor repeated, so each evaluation ends the training episode in progress")
             attributes.put_back(env, before)
-        elif not is_self_contained(env) and not journal.replay_on(twin):
-            _warn("does not repeat its episodes; if its copies share a simulator, evaluating disturbs training")
+
+    @contextlib.contextmanager
+    def protected_from(self, other: Any, probe_on: Callable[[], Any] | None = None) -> Iterator[None]:
+        """If `other` shares a simulator with the environment, put that back by repeating the latest steps."""
+        env, is_first = self._journal.env, not self._probed
+        may_share = type(layers(other)[-1]) is type(layers(env)[-1]) and not is_self_contained(env)
+        probes = is_first and may_share and copy_env(env) is not None
+        try:
+            if probes:
+                self._shared = is_disturbed_by(env, probe_on() if probe_on else other)
+                self._journal.keeps_whole_episodes = bool(self._shared)
+                if self._shared is None and probe_on:
+                    _warn(
+                        "does not repeat its episodes, so if its copies share a simulator, evaluating disturbs training"
+                    )
+            self._probed = True
+            yield
+        finally:
+            # The probe's own copies share whatever copies do, even if `other` does not.
+            if (
+                (self._shared or (probes and not probe_on))
+                and not self._journal.replay_on(copy_env(env))
+                and self._shared
+            ):
+                self._abandon()
+                _warn("shares a simulator that cannot be put back, so evaluating ends the training episode in progress")
 
 
 def _warn(problem: str) -> None:
-    warnings.warn(f"the environment {problem}. Pass an eval_env that is separate from it", stacklevel=1)
+    warnings.warn(f"the environment {problem}. An eval_env that shares nothing with it avoids this", stacklevel=1)
 
 
 def statistics_of(env: Any) -> list[Any]:

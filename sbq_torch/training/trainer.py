@@ -26,11 +26,12 @@ from sbq_torch.streams import derive_seed
 from sbq_torch.tasks.description import score_range_of
 from sbq_torch.tasks.generators import own_globals
 from sbq_torch.tasks.journal import Resumed
-from sbq_torch.tasks.layers import episode_cap
+from sbq_torch.tasks.layers import episode_cap, layers
+from sbq_torch.tasks.protocols import KeepsStatistics
 
 from .evaluation import Evaluation, can_score_exactly, check_pair
 from .examiner import EvalEnv, Examiner
-from .identity import SETTINGS, Preset, reconciled
+from .identity import SETTINGS, Preset, in_format_1, reconciled
 from .interrupts import Interrupted, deferring_interrupts, honour_interrupt
 from .protocol import Protocol
 from .rollout import Rollout
@@ -98,6 +99,7 @@ class Trainer:
             max_steps=episode_cap(self._examiner.task) if eval_max_steps is None else eval_max_steps,
         )
         self._open = [key for key, given in (("evaluation.exact", eval_exact), ("masks", masks)) if given is None]
+        self._formerly = in_format_1(self._rollout.task, eval_max_steps is not None)
         self._recorder: Recorder | None = None
         if run_dir is not None:
             self._open_folder(RunFolder(Path(run_dir)))
@@ -133,7 +135,12 @@ class Trainer:
             "seed": self.seed,
             "evaluation": dataclasses.asdict(self.protocol),
             "masks": self._masks,
-            "origin": {"asked": self._preset.asked, "preset": self._preset.applied, "open": open_keys},
+            "origin": {
+                "asked": self._preset.asked,
+                "preset": self._preset.applied,
+                "open": open_keys,
+                "in_format_1": self._formerly,
+            },
         }
 
     def train(self, steps: int) -> Self:
@@ -215,7 +222,7 @@ class Trainer:
         if saved := self._recorder.saved():
             with understanding(folder.checkpoint):
                 self._resume(saved, config["agent"]["settings"], folder.path)
-            _warn_unless_exact(self._rollout.restore(saved["trainer"]["rollout"]))
+            warn_unless_exact(self._rollout.restore(saved["trainer"]["rollout"]))
 
     def _resume(self, saved: dict[str, Any], settings: dict[str, Any], path: Path) -> None:
         if "trainer" not in saved:
@@ -233,17 +240,19 @@ class Trainer:
         for name, value in own_changes.items():
             setattr(self.agent, name, value)
         self._first_state, self.history, self.cpu_seconds = state["first_state"], state["history"], state["cpu_seconds"]
+        if saved["format"] == 1 and any(isinstance(layer, KeepsStatistics) for layer in layers(self.env)):
+            warnings.warn(
+                f"{path} was begun by a release that evaluated normalised environments wrongly, so its earlier "
+                "evaluations cannot be compared with those to come",
+                stacklevel=4,
+            )
         self._rollout.masks.seen = state.get("masked", False)
 
 
-def _warn_unless_exact(resumed: Resumed) -> None:
+def warn_unless_exact(resumed: Resumed) -> None:
     if resumed.changed:
-        names = ", ".join(resumed.changed[:3])
-        warnings.warn(
-            f"the environment did not repeat the saved run's {names}. The saved values have been put back, apart from "
-            "lone numbers that made no difference to its latest steps",
-            stacklevel=4,
-        )
+        differences = "; ".join(resumed.changed[:3])
+        warnings.warn(f"the environment did not repeat that of the saved run: {differences}", stacklevel=4)
     if not resumed.repeated:
         warnings.warn(
             "the environment did not repeat its latest steps from the same seeds and actions, so it goes on with a "

@@ -27,17 +27,21 @@ from .lanes import Lane, Lanes, Taken
 from .loop import NO_LIMIT
 from .members import Members
 from .slices import as_bytes, as_tensor
-from .stand_in import stand_in, statistics_of
+from .stand_in import StandIns, statistics_of
 
 
 class VectorRollout(Lanes):
     def __init__(self, agent: Agent, env: VectorEnv, seed: int, *, masks: bool = True) -> None:
         super().__init__(agent, env.num_envs, seed, None, NO_LIMIT)
         self.env, self._base, self._driver = env, layers(env)[-1], Driver(env)
+        if any(isinstance(layer, gymnasium.wrappers.vector.DictInfoToList) for layer in layers(env)):
+            raise InputError("the trainer reads a vector's info as a dict; leave out DictInfoToList")
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._has_members = isinstance(self._base, SyncVectorEnv | AsyncVectorEnv)
         self.masks = MaskReader(agent, self._first_member, masks, learning=True)
         self._members = Members(self._base, self.progress.seed, self.masks.active) if self._has_members else None
+        local = self._members.local if self._members else []
+        self.stand_ins = StandIns(local[0].journal, self._abandon_episodes) if local else None
         self._filler = agent.actions.random(np.random.default_rng(0))  # for a lane that will only be reset
 
     @functools.cached_property
@@ -56,8 +60,6 @@ class VectorRollout(Lanes):
             with self._driver.attached():
                 yield
         except BaseException:
-            self.progress.running = False  # some environments may be a step ahead of the agent
-            self._queue.clear()
             with contextlib.suppress(Exception):  # a worker may have gone
                 self._each("detach")
             raise
@@ -149,8 +151,8 @@ class VectorRollout(Lanes):
 
     @contextlib.contextmanager
     def _member_stand_in(self) -> Iterator[Any]:
-        if self._members and self._members.local:
-            with stand_in(self._members.local[0].journal, self._abandon_episodes) as member:
+        if self.stand_ins:
+            with self.stand_ins.lend() as member:
                 yield member
             return
         if self._members and not self._follow_first_member():
@@ -166,11 +168,8 @@ class VectorRollout(Lanes):
             return Journal(self._first_member).restore(self._each("snapshot")[0][1]).repeated
 
     def _abandon_episodes(self) -> None:
-        for index, lane in enumerate(self._lanes if self.progress.running else ()):
-            self.agent.env_index = index
-            if lane.live and not any(taken.lane == index for taken in self._queue):
-                self.agent.end_episode(False)
-        self.progress.running, self.agent.env_index = False, 0
+        super()._abandon_episodes()
+        self._queue.clear()
 
     def snapshot(self) -> dict[str, Any]:
         vector, code = self.agent.axes.vector, self.agent.actions.code

@@ -66,8 +66,12 @@ class AdaptiveSBQ(TabularAgent):
         self.add_table("arrival", math.nan, columns=1)
         self.add_table("in_use", dtype=bool, columns=1)
 
-    def _start(self, factors: Factors) -> None:
-        super()._start(factors)
+    def _use(self, factors: Factors) -> None:
+        super()._use(factors)
+        if used := len(self.seen):  # its rows have moved to other bins, where their effects mean nothing
+            tables = self.tables
+            tables.effect[:used] = tables.weight[:used] = tables.outcomes[:used] = 0
+            tables.code[:used, 0] = self.seen.numpy() @ self._directory.strides
         actions, count = self.actions.count, self.axes.size
         self.add_buffer("trust_counts", np.zeros((KINDS, trust_columns(factors.sizes)[-1], 2)))
         self.add_buffer("trust_by_action", np.zeros((actions, count, 2)))
@@ -76,7 +80,6 @@ class AdaptiveSBQ(TabularAgent):
             self.add_buffer(name, np.zeros(shape, dtype=np.int64))
         review = regrouping.first_review(actions) if self.merge_idle else regrouping.NEVER
         self.add_buffer("counters", np.array([0, 0, review]))
-        self.add_buffer("has_masks", np.zeros(1, dtype=bool))
         self.add_buffer("idle", np.zeros(count, dtype=bool))
         self.add_buffer("redrawn", np.zeros(count, dtype=bool))
 
@@ -97,7 +100,7 @@ class AdaptiveSBQ(TabularAgent):
             Trust(*counts, columns, unshared=np.array(sizes) <= LEVELS, now=np.ones(columns[-1])),
             Merging(*(arrays[name] for name in Merging._fields)),
             counters=arrays["counters"].view(COUNTERS),
-            has_masks=arrays["has_masks"],
+            has_masks=bool(len(arrays["has_masks"])),
             turn=arrays["turn"],
             shift=np.zeros((self.axes.size, 2), dtype=np.int64),
             reach=self.reach,

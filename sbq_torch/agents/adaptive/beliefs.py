@@ -37,7 +37,7 @@ class State(NamedTuple):
     trust: Trust
     merging: Merging
     counters: np.ndarray  # one record of COUNTERS
-    has_masks: np.ndarray  # one entry: whether there has ever been one
+    has_masks: bool  # whether there has ever been one
     turn: np.ndarray  # per action, the row last offered its effect
     shift: np.ndarray  # scratch: (factor, change) for each factor that changed
     reach: int
@@ -111,7 +111,7 @@ def vote(agent: State, row: int, action: int, effect: int, reward: float) -> Non
 @inline
 def find_best(agent: State, row: int) -> None:
     values, count = agent.table.q[row], len(agent.policy.values)
-    best = largest_where(values, agent.beliefs.allowed[row], count) if agent.has_masks[0] else largest(values, count)
+    best = largest_where(values, agent.beliefs.allowed[row], count) if agent.has_masks else largest(values, count)
     agent.beliefs.best[row, 0] = best if best > -np.inf else agent.table.initial_value + CURIOSITY
 
 
@@ -119,7 +119,7 @@ def find_best(agent: State, row: int) -> None:
 def set_value(agent: State, row: int, action: int, value: float) -> None:
     q, best = agent.table.q, agent.beliefs.best
     was_best, q[row, action] = q[row, action] == best[row, 0], value
-    if agent.has_masks[0] and not agent.beliefs.allowed[row, action]:
+    if agent.has_masks and not agent.beliefs.allowed[row, action]:
         return
     if value >= best[row, 0]:
         best[row, 0] = value

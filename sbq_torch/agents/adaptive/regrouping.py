@@ -78,7 +78,7 @@ def _gather(agent: State, new: np.ndarray) -> _Members:
     own = np.nonzero(merging.own_visits[: len(new)])
     grouped = new[own[0]], own[1]
     beliefs.effect[grouped], beliefs.reward[grouped] = merging.outcomes[own] >> SIZE_BITS, merging.own_reward[own]
-    beliefs.allowed[grouped] = agent.has_masks[0]
+    beliefs.allowed[grouped] = agent.has_masks
     return _Members(own, grouped)
 
 

@@ -88,7 +88,7 @@ def _broadcast(agent: State, source: int, taken: int, effect: int, reward: float
 @inline
 def _learn_masks(agent: State, row: int, action: int, next_row: int, terminated: bool) -> None:
     """Broadcasts bootstrap from states far from this one, so each state's mask is kept."""
-    allowed, changed, agent.has_masks[0] = agent.beliefs.allowed, False, True
+    allowed, changed = agent.beliefs.allowed, False
     if not allowed[row, action]:
         allowed[row, action] = True
         find_best(agent, row)
@@ -107,7 +107,7 @@ def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: 
     next_own, next_row = rows_of(agent, next_obs)
     beliefs.arrival[next_row, 0] = reward if terminated else np.nan
     beliefs.arrival[row, 0] = np.nan
-    if agent.policy.masked or agent.has_masks[0]:
+    if agent.has_masks:
         _learn_masks(agent, row, action, next_row, terminated)
 
     alpha = count_visit(agent, row, action)

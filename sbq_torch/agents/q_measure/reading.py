@@ -81,7 +81,7 @@ def finite_reading(read: Callable[..., None]) -> Reading:
 @inline
 def _search_box(agent: State) -> None:
     best, flat = supremum(agent.search, agent.sums, fallback(agent) / units(agent))
-    agent.memo[0].best, agent.memo[0].flat = best * units(agent), flat
+    agent.memo[0].best, agent.memo[0].is_flat = best * units(agent), flat
 
 
 def continuous_reading(read: Callable[..., None]) -> Reading:
@@ -112,7 +112,7 @@ def continuous_reading(read: Callable[..., None]) -> Reading:
         at_random = acts_at_random(agent.policy, explore)
         if not at_random:
             look(agent, obs)
-            at_random = agent.memo[0].flat > 0
+            at_random = agent.memo[0].is_flat > 0
         stream = agent.policy.stream if explore else agent.policy.greedy_stream
         for axis in range(len(agent.chosen)):
             low, high, margin = agent.action_box[0, axis], agent.action_box[1, axis], 0.5 * agent.whole_action[axis]

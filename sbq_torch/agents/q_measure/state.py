@@ -17,7 +17,7 @@ SMALLEST_SCALE = 1e-100
 RUNNING = record_type("mu_scale nu_scale lowest_target highest_target")
 TRAIL = record_type("bootstrap oldest waiting")  # the last value bootstrapped from, and the part of the ring in use
 PENDING = record_type("weight extra discount")  # an atom's weight in nu, and the correction gathered for its target
-MEMO = record_type("fresh best flat")  # of the last state read; the last two are for a Box of actions
+MEMO = record_type("fresh best is_flat")  # of the last state read; the last two are for a Box of actions
 
 
 class Window(NamedTuple):

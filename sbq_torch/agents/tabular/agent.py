@@ -1,6 +1,7 @@
 """Agents with tables that have a row per state seen."""
 
 import functools
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from sbq_torch.agents import early, health
 from sbq_torch.agents.compiled import CompiledAgent
 from sbq_torch.errors import InputError, number
 from sbq_torch.jit import Packed, inline, native
+from sbq_torch.overriding import overrides
 from sbq_torch.schedules import Rate, as_schedule, by_visits, linear
 from sbq_torch.settings.declared import Setting
 from sbq_torch.spaces.axes import within
@@ -83,16 +85,32 @@ class TabularAgent(CompiledAgent):
         self.add_buffer("states", np.zeros((0, self.axes.size), dtype=np.int64), grows=True)
         self.add_table("q", self.initial_value)
         self.add_table("visits", dtype=np.int32)
+        self._add_optional_buffer("has_masks", np.zeros(0, dtype=bool))
+        self._rows_given_out = False
         early.add_sample(self, 1, early.STEPS if self._binning.measured.any() else 0)
         self._start(self._binning.factors())
 
     def table(self) -> ValueTable:
-        """A copy of what has been learned about each state seen."""
-        observations = self.axes.batch(self._factors.observations(self.seen.numpy()))
+        """A copy of what has been learned about each state seen.
+
+        After a task with masks it holds only the actions that have been tried, since no others are known to be
+        allowed: the rest have the value minus infinity, and states where none has been tried are left out.
+        """
+        digits = self.seen.numpy()
+        firsts = np.sort(np.unique(digits, axis=0, return_index=True)[1])  # moved bins can give a state two rows
+        observations = self.axes.batch(self._factors.observations(digits[firsts]))
         with torch.no_grad():
             values = self(observations)
-        best = self.actions.batch(values.argmax(dim=1).cpu().numpy())
-        return ValueTable(observations, values, self.lookup("visits", observations).long(), best)
+        visits = self.lookup("visits", observations).long().to(values.device)
+        if len(self._arrays["has_masks"]):
+            acted = visits.any(dim=1)
+            values = values.masked_fill(visits == 0, -torch.inf)[acted]
+            observations, visits = observations[acted.cpu().numpy()], visits[acted]
+        return ValueTable(observations, values, visits, self.actions.batch(values.argmax(dim=1).cpu().numpy()))
+
+    def _note_masks(self) -> None:
+        if not len(self._arrays["has_masks"]):
+            self._hold("has_masks", np.ones(1, dtype=bool))
 
     @property
     def seen(self) -> torch.Tensor:
@@ -103,6 +121,8 @@ class TabularAgent(CompiledAgent):
 
     def add_table(self, name: str, fill: float = 0.0, *, dtype: Any = float, columns: int | None = None) -> None:
         """Add a buffer that grows with the states seen. It has a column per action unless `columns` is given."""
+        if name in self._arrays:
+            raise InputError(f"every {type(self).__name__} has its own {name}; give your table another name")
         self._fills[name] = fill
         shape = len(self._arrays["states"]), columns or self.actions.count
         self.add_buffer(name, np.full(shape, fill, dtype=dtype), grows=True)
@@ -115,7 +135,7 @@ class TabularAgent(CompiledAgent):
 
     def row(self, obs: Any) -> int:
         """The row of an observation, which gets one now if it is new."""
-        binding = self._bound()
+        binding, vars(self)["_rows_given_out"] = self._bound(), True
         self.axes.write(obs, binding.obs)
         row, has_room = _row_finder(self._locate)(binding.calls[0])
         if row < 0:
@@ -126,7 +146,7 @@ class TabularAgent(CompiledAgent):
 
     def visit(self, row: int, action: int) -> float:
         """Count a visit to a row and an action's index, and return the step size for it."""
-        return _visit(self._binding.state(), row, action)
+        return _visit(self._bound(follow=False).state(), row, action)
 
     def lookup(self, name: str, obs: Any) -> torch.Tensor:
         """Copy a table's rows for a batch of observations. States never seen get the table's initial fill."""
@@ -161,23 +181,27 @@ class TabularAgent(CompiledAgent):
             raise InputError("the agent's tables have different lengths; load a whole state_dict")
         if len(seen) and ((seen.min(axis=0) < 0).any() or (seen.max(axis=0) >= self._factors.sizes).any()):
             raise InputError("the agent's states buffer holds a state outside its observation space")
-        return build_index(self._factors, states, count)
+        return build_index(self._factors, states, count, self._most_rows())
 
     def _forget_views(self, buffers_changed: bool = True) -> None:
         super()._forget_views(buffers_changed)
         for name in ("_directory", "_table_views") if buffers_changed else ():
             vars(self).pop(name, None)
 
+    def _most_rows(self) -> int:
+        """Rows that moved bins have given to one state are all kept, so there can be more than there are states."""
+        return sys.maxsize if self._binning.measured.any() else self._factors.states
+
     def _reserve(self, more: int = 0) -> None:
         """Double the tables until they have room for this many more states."""
-        while (index := self._directory).used[0] + more > index.row_limit and len(index.states) < self._factors.states:
+        while (index := self._directory).used[0] + more > index.row_limit and len(index.states) < self._most_rows():
             for name, fill in self._fills.items():
-                self._resize(name, min(2 * len(index.states), self._factors.states), fill)
+                self._resize(name, min(2 * len(index.states), self._most_rows()), fill)
 
     def attend(self) -> None:
         self._reserve()
         health.check_overflow(self._arrays["health"], self.divergence_advice)
-        self._review_bins(by_rules=True)
+        self._review_bins()
 
     # Bins
 
@@ -188,38 +212,60 @@ class TabularAgent(CompiledAgent):
         """All that gives the tables their meaning."""
         return factors.layout()
 
+    def _use(self, factors: Factors) -> None:
+        """Take up these factors. A subclass sets up here whatever depends on their sizes."""
+        self._factors = factors
+        self.add_buffer("layout", self._layout(factors), layout=True)
+
     def _start(self, factors: Factors) -> None:
         """Begin with nothing learned, on these factors."""
-        self._factors = factors
         rows = min(factors.states, max(_FIRST_ENTRIES // max(self.actions.count, self.axes.size), 4 * SPARE_ROWS))
         for name, fill in self._fills.items():
             self._resize(name, 0)
-            self._resize(name, rows, fill)
-        self.add_buffer("layout", self._layout(factors), layout=True)
+            self._resize(name, rows + SPARE_ROWS * bool(self._binning.measured.any()), fill)
         self.add_buffer("state_count", np.zeros(1, dtype=np.int64))
         self.add_buffer("health", health.new_health())
         self._clear_env_buffers()
+        self._use(factors)
 
-    def _review_bins(self, by_rules: bool) -> None:
+    def _review_bins(self) -> None:
         observations = early.observations_to_review(self)
-        if observations is not None and self.steps >= _FIRST_REVIEW:
-            factors = self._binning.factors(observations)
-            if not np.array_equal(factors.layout(), self._factors.layout()):
-                self._start(factors)
-                early.learn_again(self, early.sample_of(self).actions[:, 0].astype(np.int64), by_rules)
-            early.drop_if_complete(self)
+        if observations is None or self.steps < _FIRST_REVIEW:
+            return
+        factors = self._binning.factors(observations)
+        if self._rows_given_out or overrides(self, CompiledAgent, "update"):
+            self._move_rows(factors, observations)
+        elif not np.array_equal(factors.layout(), self._factors.layout()):
+            self._start(factors)
+            early.learn_again(self, early.sample_of(self).actions[:, 0].astype(np.int64))
+        early.drop_if_complete(self)
+
+    def _move_rows(self, factors: Factors, sample: np.ndarray) -> None:
+        """Change bins where a user's code has learned, which cannot be done again and may hold the numbers of rows.
+
+        Each row keeps its number and values, and goes to the new bin of an observation that it stood for. As that
+        blurs them, it is done only if the bins are much too coarse or too fine.
+        """
+        before, after = (side.bins_used(sample) for side in (self._factors, factors))
+        if ((2 * after <= 3 * before) & (before <= 2 * after)).all():
+            return
+        states, rows = self.seen.numpy(), find_rows(Packed(self._directory), sample)
+        stood_for = self._factors.observations(states)
+        stood_for[rows[rows >= 0]] = sample[rows >= 0]
+        states[:] = factors.digits(stood_for)
+        self._use(factors)
 
     def _counted(self, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool, next_mask: Any) -> None:
         sampling = self.steps < len(self._arrays["early_rewards"])
         if sampling:
-            state = self._binding.state(next_mask is not None).value
+            state = self._bound(follow=False).state(next_mask is not None).value
             state.policy.mask[:] = True if next_mask is None else next_mask
             sample(
                 state, self.axes.vector(obs), self.actions.code(action), reward, self.axes.vector(next_obs), terminated
             )
         super()._counted(obs, action, reward, next_obs, terminated, next_mask)
         if sampling:
-            self._review_bins(by_rules=False)
+            self._review_bins()
 
     def _check_state(self, theirs: dict[str, torch.Tensor], prefix: str) -> None:
         """Cuts that were fitted to data come with the state."""
