@@ -7,7 +7,7 @@ from gymnasium import spaces
 from helpers import SEEDS, TABULAR, assert_same_state, build, random_transitions
 from test_agents import learned, make
 
-from sbq_torch import SBQ, QLearning, Trainer, evaluate, load
+from sbq_torch import SBQ, QLearning, TabularAgent, Trainer, evaluate, load
 
 
 class Heater(gymnasium.Env):
@@ -30,7 +30,7 @@ class Heater(gymnasium.Env):
         return self.reset()[0], reward, True, False, {}
 
 
-class ByHand(QLearning):
+class ByHand(TabularAgent):
     def update(self, obs, action, reward, next_obs, terminated):
         row = self.row(obs)
         self.tables.q[row, action] += self.visit(row, action) * (reward - self.tables.q[row, action])

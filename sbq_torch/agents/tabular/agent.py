@@ -12,7 +12,9 @@ from gymnasium import Space
 
 from sbq_torch.agents import early, health
 from sbq_torch.agents.compiled import CompiledAgent
+from sbq_torch.agents.rules import Rules
 from sbq_torch.errors import InputError, number
+from sbq_torch.exploration import acting_on
 from sbq_torch.jit import Packed, inline, native
 from sbq_torch.overriding import overrides
 from sbq_torch.schedules import Rate, as_schedule, by_visits, linear
@@ -21,7 +23,7 @@ from sbq_torch.spaces.axes import within
 from sbq_torch.spaces.factors import Binning, Factors
 from sbq_torch.spaces.index import SPARE_ROWS, Index, build_index, find_or_insert, find_rows
 
-from .table import State, Table, count_visit, sample
+from .table import State, Table, count_visit, q_values, sample
 
 _FIRST_ENTRIES = 2**17  # per table
 _MAX_DELAY = 100.0
@@ -60,6 +62,13 @@ def _visit(agent: State, row: int, action: int) -> float:
     return count_visit(agent, row, action)
 
 
+@inline
+def _no_update(agent: Any, obs: np.ndarray, action: int, reward: float, next_obs: np.ndarray, ended: bool) -> bool:
+    if agent.policy.steps[0] >= 0:  # always, but compiled code needs a type to return
+        raise NotImplementedError("a TabularAgent must define update, or rules")
+    return False
+
+
 class TabularAgent(CompiledAgent):
     """An agent with tables of shape [rows, actions], which grow with the states seen. Read them with `table()`.
 
@@ -72,6 +81,7 @@ class TabularAgent(CompiledAgent):
     alpha: Setting[Rate | None] = Setting(None, _step_size)
     initial_value = Setting(0.0, number, fixed=True)
     bins: Setting[Any] = Setting(None, fixed=True)
+    rules = Rules(acting_on(q_values), _no_update, q_values, masks=True)  # enough for a subclass written in Python
     divergence_advice = "lower alpha, or check the rewards"
     q: torch.Tensor
     visits: torch.Tensor
