@@ -6,6 +6,7 @@ import json
 import math
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -120,7 +121,9 @@ def _try(search: Search, settings: dict[str, Any], seeds: range, checkpoint: Cal
 
 def _new_study(seed: int) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    return optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=16, multivariate=True))
+    with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=16, multivariate=True)
+    return optuna.create_study(sampler=sampler)
 
 
 def _next_trial(search: Search, done: list[dict[str, Any]], has_metric: bool) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from .driver import Driver, Outcome, own_copy
 from .generators import global_states, moved, own_globals, set_global_states
 from .layers import is_self_contained
 
-MAX_EPISODE = 10_000  # steps that are kept of one episode; past that, only its attributes can restore it
+MAX_EPISODE = 5000  # steps that are kept of one episode; past that, only its attributes can restore it
 _CHECKED = 256  # the fewest steps that a replay should cover
 _MAX_KEPT = 50_000
 _MARKING_SHARE = 0.02  # of the time

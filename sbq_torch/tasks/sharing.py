@@ -34,18 +34,12 @@ def _wander(env: Any, seed: int) -> Iterator[int]:
 
 def _trace(env: Any, other: Any = None) -> int | None:
     """The check of some steps on a copy of `env`, with `other` taking steps of its own in between."""
-    with own_globals(0), contextlib.closing(_wander(copy_env(env), 0)) as ours:  # type: ignore[type-var]
-        theirs = None if other is None else _wander(other, 1)
-        try:
-            for _ in range(_STEPS):
-                check = next(ours)
-                if theirs:
-                    with own_globals():
-                        next(theirs)
-        except Exception:
-            if other is None:
-                raise
-            return None  # it was led to a state where its action is an error
+    ours, theirs, check = _wander(copy_env(env), 0), _wander(other, 1) if other is not None else iter(()), None
+    with own_globals(0), contextlib.suppress(Exception):  # an environment may refuse a random action, which ends it
+        for _ in range(_STEPS):
+            check = next(ours)
+            with own_globals(), contextlib.suppress(Exception):
+                next(theirs)
     return check
 
 

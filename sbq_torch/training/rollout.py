@@ -12,7 +12,7 @@ from sbq_torch.agents.compiled import CompiledAgent
 from sbq_torch.agents.transitions import finite_reward, truth
 from sbq_torch.errors import InputError
 from sbq_torch.jit import Packed
-from sbq_torch.tasks.compiled import is_bare_compiled
+from sbq_torch.tasks.compiled import CompiledEnv, is_bare_compiled
 from sbq_torch.tasks.description import describe_env
 from sbq_torch.tasks.driver import OWN_REWARD, Driver
 from sbq_torch.tasks.journal import Journal, Resumed
@@ -51,7 +51,7 @@ class Rollout(Sliced):
         return isinstance(agent, CompiledAgent) and agent._runs_compiled(learning) and is_bare_compiled(self.env)
 
     def _run(self) -> None:
-        bare = is_bare_compiled(self.env)
+        bare = self.stand_ins is None and isinstance(self.env, CompiledEnv)  # so nothing else keeps its state
         for live, kept in zip(self._live_world() if bare else (), self._world, strict=False):
             live[...] = kept  # the environment may have been used in between
         self.agent.env_index = 0

@@ -37,7 +37,9 @@ class StandIns:
         """Lend a copy, or the environment itself if it cannot be copied."""
         env, twin = self._journal.env, copy_env(self._journal.env)
         if twin is not None:
-            with self.protected_from(twin, probe_on=lambda: copy_env(env)):
+            with self.protected_from(twin if self._probed else copy_env(env)):  # probing must not use up the twin
+                if self._shared is None:
+                    _warn("does not repeat its episodes, so if its copies share a simulator, evaluating disturbs it")
                 yield twin
             return
         before = attributes.capture(env)
@@ -50,30 +52,26 @@ class StandIns:
             attributes.put_back(env, before)
 
     @contextlib.contextmanager
-    def protected_from(self, other: Any, probe_on: Callable[[], Any] | None = None) -> Iterator[None]:
+    def protected_from(self, other: Any) -> Iterator[None]:
         """If `other` shares a simulator with the environment, put that back by repeating the latest steps."""
-        env, is_first = self._journal.env, not self._probed
-        may_share = type(layers(other)[-1]) is type(layers(env)[-1]) and not is_self_contained(env)
-        probes = is_first and may_share and copy_env(env) is not None
+        disturbed = self._probe(other)
         try:
-            if probes:
-                self._shared = is_disturbed_by(env, probe_on() if probe_on else other)
-                self._journal.keeps_whole_episodes = bool(self._shared)
-                if self._shared is None and probe_on:
-                    _warn(
-                        "does not repeat its episodes, so if its copies share a simulator, evaluating disturbs training"
-                    )
-            self._probed = True
             yield
         finally:
-            # The probe's own copies share whatever copies do, even if `other` does not.
-            if (
-                (self._shared or (probes and not probe_on))
-                and not self._journal.replay_on(copy_env(env))
-                and self._shared
-            ):
+            repeated = not disturbed or self._journal.replay_on(copy_env(self._journal.env))
+            if self._shared and not repeated:
                 self._abandon()
                 _warn("shares a simulator that cannot be put back, so evaluating ends the training episode in progress")
+
+    def _probe(self, other: Any) -> bool:
+        """Find out, the first time, whether they share one. Return whether the simulator may need putting back."""
+        env, is_first, self._probed = self._journal.env, not self._probed, True
+        may_share = type(layers(other)[-1]) is type(layers(env)[-1]) and not is_self_contained(env)
+        if not (is_first and may_share and copy_env(env) is not None):
+            return bool(self._shared)
+        self._shared = is_disturbed_by(env, other)
+        self._journal.keeps_whole_episodes = bool(self._shared)
+        return True  # the probe's own copies share whatever copies do, even if `other` does not
 
 
 def _warn(problem: str) -> None:

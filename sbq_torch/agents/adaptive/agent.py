@@ -21,18 +21,21 @@ from .idle_factors import Merging
 from .rule import update
 from .trust import KINDS, LEVELS, Trust, estimate, trust_columns
 
-_MAX_DELAY = 20
+_LONG_HORIZON = 0.95
 
 
 def _default_step_size(agent: TabularAgent) -> Schedule | None:
-    """Broadcasts carry values far, so its own steps can fall sooner than Q-learning's, and average out more noise."""
-    return by_visits(1, 1, _MAX_DELAY) if agent.gamma > 1 - 1 / _MAX_DELAY else None
+    """Near a discount of 1, Q-learning's default stays large, and broadcasts would spread its noise.
+
+    This one falls sooner, and then slowly enough to converge at any discount.
+    """
+    return by_visits(1, 0.6, 4) if agent.gamma > _LONG_HORIZON else None
 
 
 class AdaptiveSBQ(TabularAgent):
     """SBQ with a kernel that it learns from its own transitions.
 
-    alpha: as for Q-learning, but by default with c at most 20.
+    alpha: as for Q-learning, but by default by_visits(1, 0.6, 4) where gamma is above 0.95.
     reach: the states offered each transition's effect. Time per step grows with it; 0 leaves Q-learning.
     patience: the visits after which a pair takes half as much from a broadcast.
     min_trust: below this, an effect is not assumed for a pair that has not been tried. 1 never assumes one.
