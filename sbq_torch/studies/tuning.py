@@ -17,6 +17,7 @@ import tomli_w
 
 from sbq_torch.agents.sbq.agent import SBQ
 from sbq_torch.errors import DivergenceError, InputError, number, whole
+from sbq_torch.schedules import Schedule
 from sbq_torch.settings.plain import first_difference, plain
 from sbq_torch.storage.files import csv_text, refuse_links, write_text
 from sbq_torch.storage.run_folder import RunFolder
@@ -80,8 +81,8 @@ class Search:
 
 def _rounded(value: Any) -> Any:
     """Three digits, so that the file is readable and holds exactly what was tried."""
-    if hasattr(value, "_replace"):
-        return plain(type(value)(*map(_rounded, value)))
+    if isinstance(value, Schedule):
+        return plain(Schedule(*map(_rounded, value)))
     return float(f"{value:.3g}") if isinstance(value, float) else plain(value)
 
 

@@ -33,9 +33,8 @@ def in_format_1(env: Any, cap_is_given: bool) -> dict[str, Any]:
     """
     own = next((layer.max_steps for layer in layers(env) if isinstance(layer, HasStepCap)), None)
     cap = (env.spec and env.spec.max_episode_steps) or (own if isinstance(own, int) else None) or DEFAULT_CAP
-    return {"env.max_steps": cap, "env.wrappers": None, "env.params": None} | (
-        {} if cap_is_given else {"evaluation.max_steps": cap}
-    )
+    former = {"env.max_steps": cap, "env.wrappers": None, "env.params": None}
+    return former if cap_is_given else former | {"evaluation.max_steps": cap}
 
 
 def _slot(config: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
