@@ -19,7 +19,7 @@ from sbq_torch.studies.curves import Curves
 from sbq_torch.studies.report import cell
 
 SEEDS = range(10)
-# None of these was run with AdaptiveSBQ before its design and defaults were fixed.
+# None of these was run with AdaptiveSBQ before its design was fixed. The lake and Taxi guided its default step size.
 HELD_OUT = {
     "FrozenLake8x8-v1": ({}, 300_000),
     "CliffWalking-v1": ({"max_episode_steps": 200}, 20_000),

@@ -14,6 +14,7 @@ import scipy.stats
 MIN_SEEDS = 5
 _TAIL = 0.025
 _RESAMPLES = 2000
+_MAX_WIDENING = 4.0
 _ROUNDING = 1e-9
 
 
@@ -38,7 +39,7 @@ def _resampling_weights(runs: int) -> np.ndarray:
 def mean_interval(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For the mean of each column of [runs, columns]: on each side, the wider of Student's and the bootstrap-t bound.
 
-    The second follows skew. It has no bound where most runs tie, and the interval is then withheld.
+    The second follows skew. Where most runs nearly tie it grows without meaning, and the interval is withheld.
     """
     runs, mean = len(samples), samples.mean(axis=0)
     if runs < MIN_SEEDS:
@@ -54,7 +55,7 @@ def mean_interval(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             mean - np.maximum(below, _student(runs - 1)) * error,
             mean + np.maximum(-above, _student(runs - 1)) * error,
         )
-    known = np.isfinite(low) & np.isfinite(high) & (error > _ROUNDING * np.abs(mean))
+    known = (np.maximum(below, -above) <= _MAX_WIDENING * _student(runs - 1)) & (error > _ROUNDING * np.abs(mean))
     return np.where(known, low, np.nan), np.where(known, high, np.nan)
 
 
