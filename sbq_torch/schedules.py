@@ -30,11 +30,12 @@ class Rate(float):
     Multiplying or dividing it scales the whole schedule. Other arithmetic gives a plain number.
     """
 
+    __slots__ = ("_steps", "schedule")
     schedule: Schedule
     _steps: int
 
     def __new__(cls, schedule: Schedule, steps: int) -> Self:
-        rate = super().__new__(cls, value_at(schedule, steps, 1))
+        rate = float.__new__(cls, value_at(schedule, steps, 1))
         rate.schedule, rate._steps = schedule, steps
         return rate
 

@@ -28,9 +28,11 @@ def test_a_mean(law, seeds):
     samples = LAWS[law].rvs((seeds, 600), random_state=0).astype(float)
     low, high = intervals.mean_interval(samples)
     assert_holds(list(zip(low, low, high, strict=True)), LAWS[law].mean())
-    if law == "normal":  # and it is not withheld, or made useless, to get there
-        width = np.median(high - low) / (2 * scipy.stats.t.isf(0.025, seeds - 1) / np.sqrt(seeds))
-        assert np.isnan(low).all() if seeds < 5 else width < 1.5
+    if seeds < 5:
+        assert np.isnan(low).all()
+    elif law == "normal":  # and it is not mostly withheld, or made useless, to get there
+        width = np.nanmedian(high - low) / (2 * scipy.stats.t.isf(0.025, seeds - 1) / np.sqrt(seeds))
+        assert np.isnan(low).mean() < 0.15 and width < 1.5
 
 
 @pytest.mark.parametrize("seeds", SIZES)

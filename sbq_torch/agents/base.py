@@ -163,8 +163,8 @@ def act_with(agent: Agent, obs: Any, explore: bool, mask: np.ndarray | None) -> 
 
 def update_with(agent: Agent, transition: tuple[Any, ...], next_mask: np.ndarray | None) -> None:
     """Call `update`, likewise."""
-    options: dict[str, Any] = {} if next_mask is None else {"next_mask": next_mask}
-    agent.update(*transition, **options)
+    update: Any = agent.update
+    update(*transition) if next_mask is None else update(*transition, next_mask=next_mask)
 
 
 def require_masks(agent: Agent, learning: bool = True) -> None:
@@ -204,14 +204,14 @@ def _checked_and_counted(update: Callable[..., Any]) -> Callable[..., Any]:
         if more and mask_comes_next:
             mask = self.actions.mask(more[0], transition[-1])
             more = (mask, *more[1:])
-        elif (mask := self.actions.mask(named.pop("next_mask", None), transition[-1])) is not None:
-            named["next_mask"] = mask
+        elif (mask := named.pop("next_mask", None)) is not None:
+            mask = named["next_mask"] = self.actions.mask(mask, transition[-1])
         if mask is not None:
             self._note_masks() if takes_mask else require_masks(self)
         self._follow_buffers()
-        before = self.steps
+        before = self._arrays["step_count"].item()
         result = update(self, *transition, *more, **named)
-        if self.steps == before:
+        if self._arrays["step_count"].item() == before:
             self._counted(*transition, mask)
         return result
 

@@ -30,7 +30,7 @@ class Buffered(torch.nn.Module):
         super().__init__()
         self._arrays: dict[str, np.ndarray] = {}
         self._roles: dict[str, _Role] = {}
-        self._watched: tuple[list[Any], list[int]] = ([], [])
+        self._watched: tuple[list[str], list[Any], list[int]] = ([], [], [])
         self._result_like = torch.empty(0, dtype=torch.float64)  # follows `.to()`; results take its dtype and device
 
     def add_buffer(
@@ -89,12 +89,17 @@ class Buffered(torch.nn.Module):
 
     def _forget_views(self, buffers_changed: bool = True) -> None:
         """Drop whatever was built from the settings and the arrays. Subclasses add their own."""
-        self._watched = [self._buffers[name] for name in self._arrays], [*map(_array_address, self._arrays.values())]
+        names = [name for name, array in self._arrays.items() if array.size]
+        self._watched = (
+            names,
+            [self._buffers[name] for name in names],
+            [self._arrays[name].ctypes.data for name in names],
+        )
 
     def _follow_buffers(self) -> None:
-        tensors, addresses = self._watched
+        names, tensors, addresses = self._watched
         if [*map(_address, tensors)] != addresses:
-            for name, tensor, address in zip(list(self._arrays), tensors, addresses, strict=True):
+            for name, tensor, address in zip(names, tensors, addresses, strict=True):
                 if _address(tensor) != address:
                     self._arrays[name] = self._as_array(name, tensor)
                     tensor.data = torch.from_numpy(self._arrays[name])
@@ -130,7 +135,7 @@ class Buffered(torch.nn.Module):
         """Arrays travel by value, where tensors sent to another process would be shared with it."""
         self._follow_buffers()
         self._forget_views()
-        return super().__getstate__() | {"_buffers": self._buffers | dict.fromkeys(self._arrays), "_watched": ([], [])}
+        return super().__getstate__() | {"_buffers": self._buffers | dict.fromkeys(self._arrays), "_watched": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -173,7 +178,3 @@ class Buffered(torch.nn.Module):
             fits = theirs[name].ndim == ours.ndim and theirs[name].shape[skip:] == ours.shape[skip:]
             if not fits or (role.layout and not torch.equal(theirs[name].cpu(), ours)):
                 raise InputError(f"this state is for other spaces or settings: {prefix}{name} does not match")
-
-
-def _array_address(array: np.ndarray) -> int:
-    return array.ctypes.data if array.size else 0  # torch gives an empty tensor no address

@@ -40,10 +40,9 @@ class CompiledAgent(Agent):
             return self._acting[0]
         return super().__getattr__(name)
 
-    def _bound(self, follow: bool = True) -> Binding:
-        """Without `follow`, the caller knows that torch has had no chance to move a buffer."""
-        if follow:
-            self._follow_buffers()
+    def _bound(self) -> Binding:
+        """Where torch has had no chance to move a buffer, `self._binding or self._bound()` is quicker."""
+        self._follow_buffers()
         if self._binding is None:
             self._make_room_for_env(self.env_index)  # a loaded state may have had fewer environments
             vars(self)["_binding"] = binding = Binding(self)
@@ -77,7 +76,7 @@ class CompiledAgent(Agent):
         binding = self._bound()
         if binding.own_forward or (binding.acts_in_python and explore):
             return super().act(obs, explore, mask)
-        return binding.act(obs, bool(explore), self.actions.mask(mask))
+        return binding.act(obs, bool(explore), None if mask is None else self.actions.mask(mask))
 
     def update(
         self, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool, next_mask: Any = None

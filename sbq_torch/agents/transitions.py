@@ -9,6 +9,8 @@ from sbq_torch.errors import InputError
 from sbq_torch.spaces.actions import Actions
 from sbq_torch.spaces.axes import Axes, numbers
 
+_NUMBERS = (float, int)
+
 
 class Transitions(NamedTuple):
     """Checked columns, with observations as vectors and actions as codes."""
@@ -29,7 +31,9 @@ def _scalar(value: Any) -> Any:
 
 
 def finite_reward(reward: Any) -> float:
-    value = reward if isinstance(reward, float | int) else _scalar(reward)
+    if type(reward) is float and math.isfinite(reward):
+        return reward
+    value = reward if isinstance(reward, _NUMBERS) else _scalar(reward)
     try:
         if math.isfinite(value):
             return float(value)

@@ -83,10 +83,10 @@ class Driver:
         result = self._reset(seed=seed, **options)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise InputError("reset must return (obs, info) as in Gymnasium; wrap an old Gym environment with shimmy")
+        self._own_reward = 0.0  # a wrapper may have stepped while resetting
         return own_copy(result[0]), with_mask(result[1], self._mask_method)
 
     def step(self, action: Any) -> Outcome:
-        self._own_reward = 0.0
         result = self._step(action)
         if len(result) != 5:
             raise InputError("step must return five values as in Gymnasium; wrap an old Gym environment with shimmy")
@@ -94,5 +94,5 @@ class Driver:
         if self._mask_method and not terminated:
             info = with_mask(info, self._mask_method)
         if self._beneath is not None:
-            info = {OWN_REWARD: self._own_reward} | info
+            info, self._own_reward = {OWN_REWARD: self._own_reward} | info, 0.0
         return own_copy(obs), reward, terminated, truncated, info

@@ -21,6 +21,7 @@ from .layers import is_self_contained
 
 MAX_EPISODE = 5000  # steps that are kept of one episode; past that, only its attributes can restore it
 _CHECKED = 256  # the fewest steps that a replay should cover
+_INTEGERS, _NUMBERS = (int, np.integer), (float, int)
 _MAX_KEPT = 50_000
 _MARKING_SHARE = 0.02  # of the time
 
@@ -69,8 +70,8 @@ class Journal(Driver):
         if len(self._events) >= self._long_at and not self.keeps_whole_episodes:
             self._mark()
             self._long_at = len(self._events) + MAX_EPISODE
-        self._events.append(own_copy(action))
-        outcome = super().step(action)
+        self._events.append(action if type(action) is int else own_copy(action))
+        outcome = Driver.step(self, action)
         self.last_obs = outcome[0]
         self._check = checked(self._check, outcome[0], outcome[1])
         return outcome
@@ -185,9 +186,11 @@ def _difference(path: str, *versions: attributes.Attributes) -> str:
 
 def checked(check: int, obs: Any, reward: Any) -> int:
     """Add a step to a running check. Unlike those of text, the hashes of numbers are the same in every process."""
-    if not isinstance(obs, int | np.integer):
-        obs = zlib.crc32((obs if type(obs) is np.ndarray else np.array(_flat(obs), dtype=float)).tobytes())
-    return hash((check, obs, reward if isinstance(reward, float | int) else sum(_flat(reward))))
+    if type(obs) is np.ndarray:
+        obs = zlib.crc32(obs.tobytes())
+    elif not isinstance(obs, _INTEGERS):
+        obs = zlib.crc32(np.array(_flat(obs), dtype=float).tobytes())
+    return hash((check, obs, reward if isinstance(reward, _NUMBERS) else sum(_flat(reward))))
 
 
 def _flat(value: Any) -> list[float]:

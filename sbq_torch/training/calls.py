@@ -1,6 +1,5 @@
 """How a loop in Python calls an agent."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ from gymnasium.envs.toy_text import TaxiEnv
 
 from sbq_torch.agents.base import Agent, act_with, require_masks, update_with
 from sbq_torch.agents.compiled import CompiledAgent
+from sbq_torch.overriding import overrides
 from sbq_torch.tasks.compiled import MASK, CompiledEnv
 from sbq_torch.tasks.layers import layers
 
@@ -17,26 +17,34 @@ Mask = np.ndarray | None
 
 class Calls(NamedTuple):
     act: Callable[[Any, bool, Mask], Any]  # (obs, explore, mask) -> a checked action
-    update: Callable[[Any, Any, float, Any, bool, Mask], Any]
+    update: Callable[[Any, Any, float, Any, bool, Mask], None]
     end_episode: Callable[[bool], None]
 
 
 def calls_of(agent: Agent, explore: bool) -> Calls:
     """Good until other code runs. A compiled agent is called beneath the checks that the loop has made already."""
-    if isinstance(agent, CompiledAgent) and agent._runs_compiled(explore):
-        agent._follow_buffers()
-        bound = functools.partial(agent._bound, False)
-
-        def learn(*transition: Any) -> None:
-            if not bound().update(*transition):
-                agent.attend()
-
-        return Calls(lambda *given: bound().act(*given), learn, lambda end: bound().end_episode(end))
+    compiled: Any = agent if isinstance(agent, CompiledAgent) else None
+    # The built-in `act` returns only valid actions.
+    is_trusted = compiled is not None and not overrides(agent, CompiledAgent, "act")
 
     def act(obs: Any, explore: bool, mask: Mask) -> Any:
-        return agent.actions.action(agent.actions.code(act_with(agent, obs, explore, mask)))
+        action = act_with(agent, obs, explore, mask)
+        return action if is_trusted else agent.actions.action(agent.actions.code(action))
 
-    return Calls(act, lambda *given: update_with(agent, given[:-1], given[-1]), agent.end_episode)
+    def update(obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool, mask: Mask) -> None:
+        update_with(agent, (obs, action, reward, next_obs, terminated), mask)
+
+    def act_by_rules(obs: Any, explore: bool, mask: Mask) -> Any:
+        return (compiled._binding or compiled._bound()).act(obs, explore, mask)
+
+    def update_by_rules(obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool, mask: Mask) -> None:
+        if not (compiled._binding or compiled._bound()).update(obs, action, reward, next_obs, terminated, mask):
+            compiled.attend()
+
+    if compiled is None or not compiled._runs_compiled(explore):
+        return Calls(act, update, agent.end_episode)
+    agent._follow_buffers()
+    return Calls(act_by_rules, update_by_rules, agent.end_episode)
 
 
 class MaskReader:

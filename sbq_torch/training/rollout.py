@@ -12,7 +12,7 @@ from sbq_torch.agents.compiled import CompiledAgent
 from sbq_torch.agents.transitions import finite_reward, truth
 from sbq_torch.errors import InputError
 from sbq_torch.jit import Packed
-from sbq_torch.tasks.compiled import CompiledEnv, is_bare_compiled
+from sbq_torch.tasks.compiled import MASK, CompiledEnv, is_bare_compiled
 from sbq_torch.tasks.description import describe_env
 from sbq_torch.tasks.driver import OWN_REWARD, Driver
 from sbq_torch.tasks.journal import Journal, Resumed
@@ -96,7 +96,8 @@ class Rollout(Sliced):
             agent.attend()
 
     def _run_interpreted(self) -> None:
-        calls, read_mask = calls_of(self.agent, self.progress.learning), self.masks.read
+        (choose, learn, end_episode), read_mask = calls_of(self.agent, self.progress.learning), self.masks.read
+        reads_masks = self.masks.active
 
         def reset(driver: Driver, seed: int, _obs: Any) -> Any:
             obs, info = driver.reset(seed=seed)
@@ -105,18 +106,18 @@ class Rollout(Sliced):
 
         def step(driver: Driver, action: Any, _spare: Any) -> tuple[Any, float, float, bool, bool]:
             obs, reward, terminated, truncated, info = driver.step(action)
-            reward, terminated = finite_reward(reward), truth(terminated)
-            self._mask = read_mask(info, terminated)
+            reward, terminated = finite_reward(reward), terminated if type(terminated) is bool else truth(terminated)
+            self._mask = read_mask(info, terminated) if reads_masks and MASK in info else None
             return obs, reward, finite_reward(info[OWN_REWARD]) if OWN_REWARD in info else reward, terminated, truncated
 
         def update(_agent: Agent, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool) -> bool:
-            calls.update(obs, action, reward, next_obs, terminated, self._mask)
+            learn(obs, action, reward, next_obs, terminated, self._mask)
             return True
 
         def act(_agent: Agent, obs: Any, explore: bool) -> Any:
-            return calls.act(obs, explore, self._mask)
+            return choose(obs, explore, self._mask)
 
-        loop = make_loop(reset, step, act, update, lambda _agent, terminated: calls.end_episode(terminated))
+        loop = make_loop(reset, step, act, update, lambda _agent, terminated: end_episode(terminated))
         with self._driver.attached():
             self._obs = loop(self._driver, self.agent, self.progress, self.history, self._obs, None)
 

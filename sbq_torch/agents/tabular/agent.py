@@ -127,7 +127,9 @@ class TabularAgent(Rows):
 
     def row(self, obs: Any) -> int:
         """The row of an observation, which gets one now if it is new."""
-        binding, vars(self)["_rows_given_out"] = self._bound(), True
+        binding = self._bound()
+        if not self._rows_given_out:
+            self._rows_given_out = True
         self.axes.write(obs, binding.obs)
         row, has_room = _row_finder(self._locate)(binding.calls[0])
         if row < 0:
@@ -138,7 +140,7 @@ class TabularAgent(Rows):
 
     def visit(self, row: int, action: int) -> float:
         """Count a visit to a row and an action's index, and return the step size for it."""
-        return _visit(self._bound(follow=False).state(), row, action)
+        return _visit((self._binding or self._bound()).state(), row, action)
 
     def lookup(self, name: str, obs: Any) -> torch.Tensor:
         """Copy a table's rows for a batch of observations. States never seen get the table's initial fill."""

@@ -136,14 +136,15 @@ class Rows(CompiledAgent):
         self._use(factors)
 
     def _counted(self, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool, next_mask: Any) -> None:
-        sampling = self.steps < len(self._arrays["early_rewards"])
+        steps = self._arrays["step_count"]
+        sampling = steps.item() < len(self._arrays["early_rewards"])
         if sampling:
-            state = self._bound(follow=False).state(next_mask is not None).value
+            state = self._bound().state(next_mask is not None).value
             state.policy.mask[:] = True if next_mask is None else next_mask
             sample(
                 state, self.axes.vector(obs), self.actions.code(action), reward, self.axes.vector(next_obs), terminated
             )
-        super()._counted(obs, action, reward, next_obs, terminated, next_mask)
+        steps[0] += 1
         if sampling:
             self._review_bins()
 
