@@ -1,7 +1,7 @@
-"""Training speed as a ratio to the yardstick, the cost of masks, the gain from vectors, and start-up time and memory.
- Run it on a quiet machine.
+"""Start-up time and memory, the gain from vectors, training speed over the yardstick's, and the cost of masks.
 
-python benchmarks/speed.py [training] [masks] [envs] [launch]
+Run it on a quiet machine:
+python benchmarks/speed.py [launch] [envs] [training] [masks]
 python benchmarks/speed.py versus REVISION
 """
 
@@ -223,9 +223,10 @@ def launch():
 
 
 if __name__ == "__main__":
-    stages = {stage.__name__: stage for stage in (training, masks, envs, launch)}
+    # A child's peak memory starts from this process's, so `launch` runs before anything is compiled here.
+    stages = {stage.__name__: stage for stage in (launch, envs, training, masks)}
     if sys.argv[1:2] == ["versus"]:
         versus(sys.argv[2])
     else:
-        for stage in sys.argv[1:] or stages:
+        for stage in sorted(sys.argv[1:] or stages, key=list(stages).index):
             stages[stage]()
