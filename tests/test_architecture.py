@@ -136,3 +136,28 @@ def test_the_cache_never_runs_stale_or_damaged_code(tmp_path):
 def test_a_first_compiled_agents_mistakes_are_named(members, error, message):
     with pytest.raises(error, match=message):
         type("Mine", (QLearning,), members)(Discrete(2), Discrete(2)).act(0)
+
+
+CLOSURES = f"""
+import math
+from .jit import native, outline
+
+def entry(factor):
+    @outline
+    def scaled(x):  # long enough to stay a call
+        {"x = math.sin(x) + x; " * 100}return factor * x
+
+    return native(lambda x: scaled(x) + scaled(x + 1))
+"""
+
+
+def test_closures_that_different_processes_cached_do_not_stand_in_for_each_other(tmp_path):
+    shutil.copytree(PACKAGE, package := tmp_path / "sbq_torch", ignore=shutil.ignore_patterns("__pycache__"))
+    (package / "probe.py").write_text(CLOSURES)
+
+    def run(*factors):
+        script = f"from sbq_torch import probe; print(*(probe.entry(factor)(1.0) for factor in {factors}))"
+        return python(script, tmp_path, NUMBA_CACHE_DIR=str(tmp_path / "cache")).split()
+
+    apart = run(2.0) + run(3.0)
+    assert apart[0] != apart[1] and run(2.0, 3.0) == apart

@@ -14,6 +14,7 @@ import pickle
 import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeVar
 
 from numba import TypingError, types
@@ -43,6 +44,16 @@ class _Unoptimised(codegen.JITCodeLibrary):
         self._finalized = True
 
 
+def _uniquely_named(function: Any) -> FunctionType:
+    """Numba tells closures of one name apart by a count, which repeats in every process.
+
+    Two of them that different processes had cached could share a symbol, and one would then run in place of the other.
+    """
+    twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, function.__closure__)
+    twin.__qualname__ = f"u{secrets.token_hex(8)}.{function.__qualname__}"
+    return twin
+
+
 @functools.cache
 def make_callable(function: Function, always_inline: bool) -> Function:
     """Let compiled code call a plain function."""
@@ -54,7 +65,7 @@ def make_callable(function: Function, always_inline: bool) -> Function:
         flags.error_model, flags.forceinline = "numpy", always_inline
         library = _Unoptimised(target.target_context.codegen(), function.__name__)
         contexts = target.typing_context, target.target_context
-        return compiler.compile_extra(*contexts, function, arguments, None, flags, {}, library)
+        return compiler.compile_extra(*contexts, _uniquely_named(function), arguments, None, flags, {}, library)
 
     class Typing(AbstractTemplate):
         key = function
