@@ -1,7 +1,8 @@
 """The random and best returns of each benchmark, as listed in docs/environments.md."""
 
 import sbq_envs
-from sbq_torch.training.environments import episode_cap, score_range_of
+from sbq_torch.tasks.description import score_range_of
+from sbq_torch.tasks.layers import episode_cap
 
 if __name__ == "__main__":
     for name in sbq_envs.BENCHMARKS:

@@ -32,3 +32,15 @@ class Canvas:
 
     def pixels(self) -> np.ndarray:
         return np.array(self._image)
+
+
+def bars(levels: Any, most: float, labels: list[str], colours: list[str]) -> np.ndarray:
+    """A labelled bar for each level, side by side."""
+    canvas = Canvas(1.8 * len(labels) + 0.4, 5.6)
+    for place, (level, label, colour) in enumerate(zip(levels, labels, colours, strict=True)):
+        x, height = 0.4 + 1.8 * place, 4.2 * level / most
+        canvas.box(x, 0.3, PAPER, 1.4, 4.2)
+        canvas.box(x, 4.5 - height, colour, 1.4, height)
+        canvas.text(x + 0.7, 4.85, label, 0.3)
+        canvas.text(x + 0.7, 5.25, f"{level:.3g}")
+    return canvas.pixels()

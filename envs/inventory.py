@@ -123,10 +123,4 @@ class Inventory(CompiledEnv):
         return self.reference(min(max_steps, self.max_steps or max_steps)).scores
 
     def draw(self) -> np.ndarray:
-        canvas = drawing.Canvas(5, 5.6)
-        for item, colour in enumerate((drawing.BLUE, drawing.ORANGE)):
-            height = 4.4 * self.state[item] / self.params.capacity
-            canvas.box(0.7 + 2.1 * item, 0.3, drawing.PAPER, 1.5, 4.4)
-            canvas.box(0.7 + 2.1 * item, 4.7 - height, colour, 1.5, height)
-            canvas.text(1.45 + 2.1 * item, 5.1, f"item {item}: {self.state[item]:.1f}")
-        return canvas.pixels()
+        return drawing.bars(self.state, self.params.capacity, ["item 0", "item 1"], [drawing.BLUE, drawing.ORANGE])

@@ -22,7 +22,7 @@ from sbq_torch.streams import below, bits
 from sbq_torch.tasks.compiled import Dynamics
 
 from . import drawing
-from .task import ScriptedTask
+from .task import ScriptedTask, read_links
 
 _HUBS = {0: (1, 2, 3, 4, 5, 10), 5: (6, 7, 8, 9, 10), 10: (11, 12, 13, 14, 15)}
 LINKS = tuple((hub, other) for hub, others in _HUBS.items() for other in others)
@@ -148,12 +148,7 @@ class NetworkRouting(ScriptedTask):
 
 
 def _adjacency(links: Sequence[Sequence[int]]) -> np.ndarray:
-    if not isinstance(links, list | tuple) or not links:
-        raise InputError(f"links must be a list of pairs of nodes, not {links!r:.60}")
-    for index, link in enumerate(links):
-        if np.shape(link) != (2,) or len({whole(f"a node of link {index}", node, 0, 999) for node in link}) < 2:
-            raise InputError(f"link {index} ({link!r}) must join two different nodes")
-    first, second = np.array(links, dtype=int).T
+    first, second = read_links(links, 999).T
     joined = np.zeros((max(*first, *second) + 1,) * 2, dtype=bool)
     joined[first, second] = joined[second, first] = True
     for node in np.flatnonzero(csgraph.connected_components(joined)[1])[:1]:

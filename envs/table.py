@@ -10,15 +10,14 @@ from gymnasium import Space, spaces
 
 from sbq_torch.errors import InputError, number, whole
 from sbq_torch.jit import inline, unsigned
-from sbq_torch.settings.plain import float_array
 from sbq_torch.spaces.actions import MAX_ACTIONS
 from sbq_torch.streams import uniform
+from sbq_torch.tasks.arrays import SLACK, model_from_arrays, start_chances
 from sbq_torch.tasks.compiled import CompiledEnv, Dynamics
 from sbq_torch.tasks.model import FiniteModel
 
 from . import drawing
 
-_SLACK = 1e-6  # in a sum of probabilities
 _OUTCOME = np.dtype([("chance", "f8"), ("reward", "f8"), ("next_state", "u4"), ("terminated", "?")], align=True)
 
 
@@ -101,7 +100,27 @@ class TableEnv(CompiledEnv):
         max_steps: int | None = None,
         render_mode: str | None = None,
     ) -> None:
-        model = read_table(table, start)
+        self._shape(read_table(table, start), factors, max_steps, render_mode)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        transitions: Any,
+        rewards: Any,
+        start: int | Sequence[float] | np.ndarray = 0,
+        *,
+        factors: Sequence[int] | None = None,
+        max_steps: int | None = None,
+        render_mode: str | None = None,
+    ) -> Self:
+        """From NumPy or SciPy arrays, in the forms that `model_from_arrays` takes."""
+        env = cls.__new__(cls)
+        env._shape(model_from_arrays(transitions, rewards, start), factors, max_steps, render_mode)
+        return env
+
+    def _shape(
+        self, model: FiniteModel, factors: Sequence[int] | None, max_steps: int | None, render_mode: str | None
+    ) -> None:
         model.max_steps = None if max_steps is None else whole("max_steps", max_steps, 1)
         states = model.shape[0]
         space: Space = spaces.Discrete(states)
@@ -186,15 +205,11 @@ def read_table(table: Any, start: Any) -> FiniteModel:
                 raise InputError(f"the table has no list at {place}, but {given!r:.60}")
             listed = [_outcome(outcome, place, states) for outcome in given]
             total = sum(outcome[0] for outcome in listed)
-            if listed and abs(total - 1) > _SLACK:
+            if listed and abs(total - 1) > SLACK:
                 raise InputError(f"the probabilities at {place} add up to {total:g}, not 1")
             outcomes += [(chance / total, *rest) for chance, *rest in listed if chance]  # type: ignore[misc]
             offsets.append(len(outcomes))
-    if np.ndim(start) == 0:
-        start = np.arange(states) == whole("start", start, 0, states - 1)
-    chances = float_array("start", start)
-    if chances.shape != (states,) or (chances < 0).any() or abs(chances.sum() - 1) > _SLACK:
-        raise InputError(f"start must be one state, or {states} chances that add up to 1")
+    chances = start_chances(start, states)
     entered = {*np.flatnonzero(chances), *(next_state for _, next_state, _, ended in outcomes if not ended)}
     for state in sorted(state for state in entered if not any(rows[state].values()))[:1]:
         raise InputError(
@@ -202,14 +217,14 @@ def read_table(table: Any, start: Any) -> FiniteModel:
             "give it an action, or mark the outcomes that lead to it as terminated"
         )
     odds, next_states, rewards, ended = map(np.array, zip(*outcomes, strict=True))
-    return FiniteModel(np.arange(states), chances / chances.sum(), np.array(offsets), odds, next_states, rewards, ended)
+    return FiniteModel(np.arange(states), chances, np.array(offsets), odds, next_states, rewards, ended)
 
 
 def _outcome(outcome: Any, place: str, states: int) -> tuple[float, int, float, bool]:
     if not isinstance(outcome, list | tuple) or len(outcome) != 4 or outcome[3] not in (True, False):
         raise InputError(f"an outcome at {place} is {outcome!r:.60}, not (probability, next state, reward, terminated)")
     return (
-        number(f"a probability at {place}", outcome[0], 0, 1 + _SLACK),
+        number(f"a probability at {place}", outcome[0], 0, 1 + SLACK),
         whole(f"a next state at {place}", outcome[1], 0, states - 1),
         number(f"a reward at {place}", outcome[2]),
         bool(outcome[3]),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from sbq_torch.errors import InputError, whole
 from sbq_torch.jit import Packed, native
 from sbq_torch.tasks.compiled import CompiledEnv, Dynamics
 from sbq_torch.tasks.model import FiniteModel, ScoreRange
@@ -23,12 +24,12 @@ def once_per_task(method: Method) -> Method:
     """Cache a method by the environment's parameters, so that all the runs in a process share the work."""
 
     @functools.wraps(method)
-    def cached(env: CompiledEnv, *args: Any) -> Any:
-        key = (method, type(env), env.dynamics, pickle.dumps(env.params), env.max_steps, args)
+    def cached(env: CompiledEnv, *args: Any, **named: Any) -> Any:
+        key = (method, type(env), env.dynamics, pickle.dumps(env.params), env.max_steps, args, *named.items())
         if key not in _results:
             if len(_results) == _CACHED:
                 del _results[next(iter(_results))]
-            _results[key] = method(env, *args)
+            _results[key] = method(env, *args, **named)
         return _results[key]
 
     return cached  # type: ignore[return-value]
@@ -96,6 +97,16 @@ def successors(env: CompiledEnv, params: Any, states: np.ndarray) -> Successors:
 
 def all_states(*sizes: int) -> np.ndarray:
     return np.ascontiguousarray(np.indices(sizes).reshape(len(sizes), -1).T)
+
+
+def read_links(links: Any, last_node: int) -> np.ndarray:
+    """A network's links, as [links, 2]."""
+    if not isinstance(links, list | tuple) or not links:
+        raise InputError(f"links must be a list of pairs of nodes, not {links!r:.60}")
+    for index, link in enumerate(links):
+        if np.shape(link) != (2,) or len({whole(f"a node of link {index}", node, 0, last_node) for node in link}) < 2:
+            raise InputError(f"link {index} ({link!r}) must join two different nodes")
+    return np.array(links, dtype=np.int64)
 
 
 class ScriptedTask(CompiledEnv):

@@ -24,8 +24,10 @@ if TYPE_CHECKING:
     from .studies.report import write_report as write_report
     from .studies.runner import run_study as run_study
     from .studies.tuning import tune as tune
+    from .tasks.arrays import model_from_arrays as model_from_arrays
     from .tasks.compiled import CompiledEnv as CompiledEnv
     from .tasks.compiled import Dynamics as Dynamics
+    from .tasks.enumeration import enumerate_model as enumerate_model
     from .training.evaluation import evaluate as evaluate
     from .training.trainer import Trainer as Trainer
 
@@ -49,8 +51,10 @@ _HOMES = {
     "Setting": "settings.declared",
     "TabularAgent": "agents.tabular.agent",
     "Trainer": "training.trainer",
+    "enumerate_model": "tasks.enumeration",
     "evaluate": "training.evaluation",
     "load": "agents.registry",
+    "model_from_arrays": "tasks.arrays",
     "plan_study": "studies.plan",
     "run_study": "studies.runner",
     "tune": "studies.tuning",

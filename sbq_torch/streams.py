@@ -62,3 +62,51 @@ def below(stream: np.ndarray, count: int) -> int:
 def normal(stream: np.ndarray) -> float:
     """Draw from the standard normal law (Box-Muller)."""
     return math.sqrt(-2.0 * math.log(1.0 - uniform(stream))) * math.cos(2.0 * math.pi * uniform(stream))
+
+
+# A longer stream holds a script: `choose` and `happens` then follow it, and note what else they could have drawn.
+DEPTH, CHANCE, SCRIPT = 1, 2, 3  # after the word: draws so far, their joint chance, and (taken, next) for each
+NO_OTHER = -1
+
+
+@inline
+def _scripted(stream: np.ndarray) -> int:
+    """Where the next draw's place in the script begins."""
+    place = SCRIPT + 2 * stream[DEPTH]
+    if place == len(stream):
+        raise OverflowError("too many draws in one step")
+    stream[DEPTH] += 1
+    return place
+
+
+@inline
+def choose(stream: np.ndarray, chances: np.ndarray) -> int:
+    """Draw a position, by chances that add up to 1."""
+    last = len(chances) - 1
+    if len(stream) == 1:
+        left, taken = uniform(stream) - chances[0], 0
+        while left >= 0.0 and taken < last:
+            taken += 1
+            left -= chances[taken]
+        return taken
+    place = _scripted(stream)
+    taken = stream[place]
+    while taken < last and not chances[taken]:
+        taken += 1
+    stream[place + 1] = taken + 1 if taken < last else NO_OTHER
+    stream.view(np.float64)[CHANCE] *= chances[taken]
+    return taken
+
+
+@inline
+def happens(stream: np.ndarray, chance: float) -> bool:
+    """Draw whether something with this chance happens."""
+    if len(stream) == 1:
+        return uniform(stream) < chance
+    if not 0.0 < chance < 1.0:
+        return chance >= 1.0
+    place = _scripted(stream)
+    happened = stream[place] == 1
+    stream[place + 1] = NO_OTHER if happened else 1
+    stream.view(np.float64)[CHANCE] *= chance if happened else 1.0 - chance
+    return happened

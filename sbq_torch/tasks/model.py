@@ -10,7 +10,8 @@ import scipy.sparse
 from sbq_torch.errors import InputError, number
 
 from . import solver
-from .scoring import Moves, Score, score
+from .long_run import average_reward
+from .scoring import Chain, Entries, Score, chain_of, score
 
 DEFAULT_CAP = 1000  # steps in an evaluation episode, where the environment has no cap of its own
 
@@ -34,6 +35,7 @@ class FiniteModel:
     observations: what an agent sees in each state, as a batch.
     start: the chance of starting in each state.
     reward_decay: the reward of an episode's step t (the first is 1) is scaled by 1 - reward_decay * t, as in MiniGrid.
+    reward_variance: by pair, the variance of rewards around their entries' means, where an entry stands for several.
     """
 
     observations: np.ndarray
@@ -45,6 +47,7 @@ class FiniteModel:
     terminated: np.ndarray
     max_steps: int | None = None
     reward_decay: float = 0.0
+    reward_variance: np.ndarray | None = None
     _solved: dict[tuple[str, float], Any] = field(default_factory=dict, repr=False)
 
     def __deepcopy__(self, memo: dict) -> "FiniteModel":
@@ -60,29 +63,47 @@ class FiniteModel:
         """[states, actions]."""
         return np.diff(self.offsets).reshape(self.shape) > 0
 
-    @functools.cached_property
-    def _pair(self) -> np.ndarray:
-        """Of each entry."""
-        return np.repeat(np.arange(len(self.offsets) - 1), np.diff(self.offsets))
+    def _by_pair(self, per_entry: np.ndarray) -> Any:
+        """A [pairs, states] matrix. It shares the model's arrays, unless their indices are of different widths."""
+        narrow = self.offsets[-1] <= np.iinfo(self.next_state.dtype).max
+        offsets = self.offsets.astype(self.next_state.dtype) if narrow else self.offsets
+        return scipy.sparse.csr_array((per_entry, self.next_state, offsets), (len(offsets) - 1, len(self.start)))
 
-    def _mean(self, per_entry: np.ndarray) -> np.ndarray:
-        return np.bincount(self._pair, self.probability * per_entry, len(self.offsets) - 1).reshape(self.shape)
+    def _sum(self, per_entry: np.ndarray) -> np.ndarray:
+        return (self._by_pair(per_entry) @ np.ones(len(self.start))).reshape(self.shape)
 
     @functools.cached_property
     def _problem(self) -> solver.Problem:
         open_to = self.allowed | ~self.allowed.any(axis=1, keepdims=True)  # a terminal state ends at once, with 0
-        entries = (self.probability * ~self.terminated, self.next_state, self.offsets)  # goals need not be absorbing
-        onward = scipy.sparse.csr_array(entries, shape=(len(self.offsets) - 1, len(self.start)))
-        may_end = (self._mean(self.terminated) > 0) | (open_to & ~self.allowed)
-        return solver.Problem(np.where(open_to, self._mean(self.reward), -np.inf), onward, may_end)
+        reward = np.where(open_to, self._sum(self.probability * self.reward), -np.inf)
+        carrying_on, may_end = self.probability, open_to & ~self.allowed
+        if self.terminated.any():  # goals need not be absorbing
+            may_end |= self._sum(self.probability * self.terminated) > 0
+            carrying_on = self.probability * ~self.terminated
+        return solver.Problem(reward, self._by_pair(carrying_on), may_end)
+
+    @functools.cached_property
+    def _entries(self) -> Entries:
+        variance = np.zeros(0) if self.reward_variance is None else self.reward_variance
+        columns = self.offsets, self.probability, self.next_state, self.reward, self.terminated, variance
+        kinds = np.int64, float, np.int32, float, bool, float
+        return Entries(*map(np.ascontiguousarray, columns, kinds))
 
     @functools.cached_property
     def reachable(self) -> np.ndarray:
         """Whether an agent can ever have to act in each state."""
-        reached, count = self.start > 0, 0
-        while count < (count := reached.sum()):
-            reached = reached | (np.repeat(reached, self.shape[1]) @ self._problem.onward > 0)
+        reached = self.start > 0
+        newest = np.flatnonzero(reached)
+        while len(newest) and not reached.all():
+            rows = self._problem.onward[(self.shape[1] * newest[:, None] + np.arange(self.shape[1])).ravel()]
+            met = rows.indices[(rows.data > 0) & ~reached[rows.indices]]
+            reached[met], newest = True, np.unique(met)
         return reached
+
+    @functools.cached_property
+    def continuing(self) -> bool:
+        """Whether no episode can terminate, so that a policy has a long-run average."""
+        return not (self._problem.may_end[self.reachable].any() or self.reward_decay)
 
     def optimal_q(self, gamma: float) -> np.ndarray:
         """Q*, of shape [states, actions], with minus infinity for a forbidden action.
@@ -106,60 +127,83 @@ class FiniteModel:
                 break
         return float(self.start @ values)
 
+    def optimal_average(self) -> float:
+        """The best long-run reward per step of a continuing task."""
+        return self._best_average[0]
+
+    def optimal_actions(self, gamma: float | None = None) -> np.ndarray:
+        """An action's index per state that is best at a discount, or without one for the long-run average."""
+        return (self._best_average[1] if gamma is None else self.optimal_q(gamma)).argmax(axis=1)
+
+    @functools.cached_property
+    def _best_average(self) -> tuple[float, np.ndarray]:
+        self._require_continuing()
+        return solver.optimal_average(self._problem, self.start, self.reachable)
+
+    def _require_continuing(self) -> None:
+        if not self.continuing:
+            raise InputError("episodes of this task can end, so it has no long-run average; use its returns")
+
+    # Policies
+
     def policy_return(self, policy: Any, max_steps: int | None = None) -> float:
         """The mean undiscounted return of a policy: an action's index per state, or [states, actions] chances."""
-        policy = np.asarray(policy)
-        chances = policy[:, None] == np.arange(self.shape[1]) if policy.ndim == 1 else policy
-        acts = self.allowed.any(axis=1)
-        if chances.shape != self.shape or (chances < 0).any() or not np.allclose(chances[acts].sum(axis=1), 1):
-            raise InputError(f"a policy needs one action per state, or chances of shape {self.shape} that sum to 1")
-        for state, action in np.argwhere((chances > 0) & ~self.allowed & self.reachable[:, None])[:1]:
-            raise InputError(f"the policy takes action {action} in state {state}, where it is forbidden")
-        return self._score(chances[self.reachable], max_steps).mean_return
+        return self.score(self._chain(policy), max_steps).mean_return
+
+    def policy_average(self, policy: Any) -> float:
+        """Its long-run reward per step, from the start."""
+        return self.average(self._chain(policy))
 
     def random_return(self, max_steps: int | None = None) -> float:
-        return self.greedy_score(lambda states: np.zeros((len(states), self.shape[1])), max_steps).mean_return
+        return self.greedy_return(self._indifferent, max_steps)
+
+    def random_average(self) -> float:
+        return self.greedy_average(self._indifferent)
 
     def greedy_return(self, agent: Any, max_steps: int | None = None) -> float:
-        """The exact mean return of acting greedily on `agent(observations)`, with ties broken at random."""
-        return self.greedy_score(agent, max_steps).mean_return
+        """The exact mean return of an agent's greedy actions, or of the largest of any `values(observations)`."""
+        return self.score(self.greedy_chain(agent), max_steps).mean_return
 
-    def greedy_score(self, agent: Any, max_steps: int | None = None) -> Score:
-        """Likewise, with the return's standard deviation and the mean length of an episode."""
+    def greedy_average(self, agent: Any) -> float:
+        return self.average(self.greedy_chain(agent))
+
+    def greedy_policy(self, agent: Any) -> np.ndarray:
+        """As [states, actions] chances, with ties shared equally. It is 0 in the states that cannot be reached."""
         observations, allowed = self._reached
-        q = np.where(allowed, _values(agent, observations), -np.inf)
-        best = (q == q.max(axis=1, keepdims=True)) & allowed
-        return self._score(best / np.maximum(best.sum(axis=1, keepdims=True), 1), max_steps)
+        q = np.where(allowed, _values(getattr(agent, "greedy_values", agent), observations), -np.inf)
+        best, chances = (q == q.max(axis=1, keepdims=True)) & allowed, np.zeros(self.shape)
+        chances[self.reachable] = best / np.maximum(best.sum(axis=1, keepdims=True), 1)
+        return chances
+
+    def greedy_chain(self, agent: Any) -> Chain:
+        return chain_of(self._entries, self.start, self.greedy_policy(agent))
+
+    def score(self, chain: Chain, max_steps: int | None = None) -> Score:
+        """The mean and standard deviation of the return, and the mean length of an episode."""
+        return score(chain, self._horizon(max_steps), self.reward_decay)
+
+    def average(self, chain: Chain) -> float:
+        self._require_continuing()
+        onward = scipy.sparse.csr_array((chain.chance, chain.next_state, chain.first), (len(chain.start),) * 2)
+        return average_reward(chain.start, onward, chain.mean)
+
+    def _indifferent(self, observations: np.ndarray) -> np.ndarray:
+        return np.zeros((len(observations), self.shape[1]))
+
+    def _chain(self, policy: Any) -> Chain:
+        policy = np.asarray(policy)
+        chances = policy[:, None] == np.arange(self.shape[1]) if policy.ndim == 1 else policy
+        acts = self.allowed.any(axis=1) & self.reachable
+        if chances.shape != self.shape or (chances < 0).any() or not np.allclose(chances[acts].sum(axis=1), 1):
+            raise InputError(f"a policy needs one action per state, or chances of shape {self.shape} that sum to 1")
+        for state, action in np.argwhere((chances > 0) & ~self.allowed & acts[:, None])[:1]:
+            raise InputError(f"the policy takes action {action} in state {state}, where it is forbidden")
+        return chain_of(self._entries, self.start, chances / np.where(acts, chances.sum(axis=1), 1)[:, None])
 
     @functools.cached_property
     def _reached(self) -> tuple[np.ndarray, np.ndarray]:
         """The observations and allowed actions of the reachable states."""
         return self.observations[self.reachable], self.allowed[self.reachable]
-
-    @functools.cached_property
-    def _moves(self) -> Moves:
-        reachable, count = self.reachable, int(self.reachable.sum())
-        number, entries = np.cumsum(reachable) - 1, reachable[self._pair // self.shape[1]]
-        sources = number[self._pair[entries] // self.shape[1]]
-        reached = np.where(self.terminated, count, number[self.next_state])[entries]
-        rewards, kinds = np.unique(self.reward[entries].astype(float), return_inverse=True)
-        links, linked = np.unique(sources * (count + 1) + reached, return_inverse=True)
-        moves, move = np.unique(linked * len(rewards) + kinds, return_inverse=True)
-        move_sources, move_ends = np.divmod(links[moves // len(rewards)], count + 1)
-        return Moves(
-            start=self.start[reachable].astype(float),
-            first_entry=np.append(0, np.cumsum(np.diff(self.offsets).reshape(self.shape)[reachable])),
-            probability=self.probability[entries].astype(float),
-            move=move.astype(np.uint32),
-            first_move=np.searchsorted(move_sources, np.arange(count + 1)),
-            reward=rewards[moves % len(rewards)],
-            next_state=move_ends.astype(np.uint32),
-            reward_decay=float(self.reward_decay),
-        )
-
-    def _score(self, chances: np.ndarray, max_steps: int | None) -> Score:
-        """`chances` has a row for each reachable state."""
-        return score(self._moves, chances, self._horizon(max_steps))
 
     def q_error(self, agent: Any) -> float:
         """The root mean square of Q - Q* over the reachable states and allowed actions, at the agent's discount."""

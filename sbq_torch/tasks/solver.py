@@ -1,18 +1,26 @@
-"""Q* of a finite model: by value iteration where that can bound its error, and otherwise by policy iteration."""
+"""Q* and the best long-run average of a finite model.
+
+Each round takes the greedy policy and moves towards its values with a Krylov method, until the Bellman equation's
+residual proves that the answer is close. Where that stalls, exact policy iteration takes over.
+"""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph
-import scipy.sparse.linalg
 
 from sbq_torch.errors import InputError
 
+from . import long_run
+from .linear import approach, rounding, solve
+
 _TOLERANCE = 1e-10  # of the smallest reward, so that a large one elsewhere cannot loosen it
-_ROUNDING = 8 * np.finfo(float).eps
-_MAX_SWEEPS = 4000
+_MAX_ROUNDS = 300
+_FIRST_EFFORT, _MAX_EFFORT = 4, 1024  # iterations in a round
 _MAX_IMPROVEMENTS = 10_000
+_DAMPED = 1 - 1e-6  # keeps a step finite where a policy has several closed classes
+_ALMOST_1 = 1 - 1e-9
 
 
 class Problem(NamedTuple):
@@ -24,7 +32,7 @@ class Problem(NamedTuple):
         reward = (
             self.reward if reward_scale == 1 else np.where(self.reward > -np.inf, reward_scale * self.reward, -np.inf)
         )
-        return reward + gamma * (self.onward @ values).reshape(self.reward.shape)
+        return reward + (self.onward @ (gamma * values)).reshape(self.reward.shape)
 
     def following(self, policy: np.ndarray) -> tuple[np.ndarray, Any]:
         """Each state's reward under a policy, and the [states, states] chances of carrying on."""
@@ -33,8 +41,41 @@ class Problem(NamedTuple):
 
     def rounding(self, values: np.ndarray, policy: np.ndarray) -> np.ndarray:
         """How much of a change in each state's value may be mere rounding."""
-        reward, onward = self.following(policy)
-        return _ROUNDING * (np.abs(reward) + onward @ np.abs(values))
+        return rounding(*self.following(policy), values)
+
+
+class _Improver:
+    """Modified policy iteration. At a gamma of 1 it finds values relative to the long-run average."""
+
+    def __init__(self, problem: Problem, gamma: float) -> None:
+        self._problem, self._gamma, self._effort = problem, gamma, _FIRST_EFFORT
+        self.values, self.policy = np.zeros(len(problem.reward)), np.full(len(problem.reward), -1)
+
+    def choose(self) -> np.ndarray:
+        """Take the greedy policy. Return the residual: how much a backup would change each value."""
+        self.q, states, former = self._problem.backup(self.values, self._gamma), np.arange(len(self.values)), self.policy
+        self.policy = self.q.argmax(axis=1)
+        best, kept = self.q[states, self.policy], self.q[states, former]
+        if not np.array_equal(self.policy, former):
+            self.reward, self.onward = self._problem.following(self.policy)
+        # Work goes where the error is: into a policy's values only once choosing gains less than they are off by.
+        if former[0] >= 0:
+            harder = (best - kept).max() < np.ptp(kept - self.values)
+            self._effort = min(2 * self._effort, _MAX_EFFORT) if harder else max(self._effort // 2, _FIRST_EFFORT)
+        return best - self.values
+
+    def evaluate(self, residual: np.ndarray) -> None:
+        gamma, onward = self._gamma, self.onward
+
+        def apply(step: np.ndarray) -> np.ndarray:
+            return step - gamma * (onward @ step) if gamma < 1 else step - _DAMPED * (onward @ step) + step.mean()
+
+        step = approach(apply, residual - (gamma == 1) * residual.mean(), 1 / self._effort**2, self._effort)
+        if step is not None:
+            self.values = self.values + step
+        for _ in range(1 if step is not None else 2 * self._effort):
+            backed_up = self.reward + gamma * (onward @ self.values)
+            self.values = backed_up if gamma < 1 else (self.values + backed_up - backed_up[0]) / 2  # damps cycles
 
 
 def optimal_q(problem: Problem, gamma: float) -> np.ndarray:
@@ -42,17 +83,31 @@ def optimal_q(problem: Problem, gamma: float) -> np.ndarray:
         problem, actions = _with_resting(problem), problem.reward.shape[1]
         return _iterate_policies(problem, gamma, _policy_that_ends(problem))[:, :actions]
     sizes = np.abs(problem.reward[np.isfinite(problem.reward) & (problem.reward != 0)])
-    tolerance, values = _TOLERANCE * sizes.min(initial=np.inf), np.zeros(len(problem.reward))
-    for sweep in range(_MAX_SWEEPS):
-        q = problem.backup(values, gamma)
-        values, change = q.max(axis=1), np.abs(q.max(axis=1) - values)
-        # After a sweep that changes no value by more than e, none is off by more than e gamma / (1 - gamma).
-        if (
-            sweep % 16 == 0
-            and (gamma * (change - problem.rounding(values, q.argmax(axis=1))) <= tolerance * (1 - gamma)).all()
-        ):
-            return q
-    return _iterate_policies(problem, gamma, q.argmax(axis=1))
+    tolerance, improver = _TOLERANCE * sizes.min(initial=np.inf), _Improver(problem, gamma)
+    for _ in range(_MAX_ROUNDS):
+        residual = improver.choose()
+        noise = rounding(improver.reward, improver.onward, improver.values)
+        # If a backup changes no value by more than e, no Q is off by more than e gamma / (1 - gamma).
+        if (gamma * (np.abs(residual) - noise) <= tolerance * (1 - gamma)).all():
+            return improver.q
+        improver.evaluate(residual)
+    return _iterate_policies(problem, gamma, improver.policy)
+
+
+def optimal_average(problem: Problem, start: np.ndarray, reachable: np.ndarray) -> tuple[float, np.ndarray]:
+    """The best long-run reward per step from `start`, and values whose largest in each state attain it."""
+    improver = _Improver(problem, 1.0)
+    for _ in range(_MAX_ROUNDS):
+        residual = improver.choose()
+        # The best average, and the greedy policy's, lie between the least and the largest residual (Odoni 1969).
+        low, high = residual[reachable].min(), residual[reachable].max()
+        if high - low <= long_run.TOLERANCE * np.abs(improver.reward[reachable]).max():
+            return float(low + high) / 2, improver.q
+        improver.evaluate(residual)
+    # The best average may differ between states. Near enough to 1, a discount's best policy attains it in all.
+    q = _iterate_policies(problem, _ALMOST_1, improver.policy)
+    reward, onward = problem.following(q.argmax(axis=1))
+    return long_run.average_reward(start[reachable], onward[reachable][:, reachable], reward[reachable]), q
 
 
 def _iterate_policies(problem: Problem, gamma: float, policy: np.ndarray) -> np.ndarray:
@@ -64,7 +119,7 @@ def _iterate_policies(problem: Problem, gamma: float, policy: np.ndarray) -> np.
             endless := np.flatnonzero(_next_towards_end(onward, problem.may_end[states, policy]) < 0)
         ):
             raise InputError(f"Q* is infinite at gamma 1, since state {endless[0]} can earn for ever; lower gamma")
-        values = _evaluate(reward, gamma * onward)
+        values = solve(scipy.sparse.eye_array(len(reward), format="csr") - gamma * onward, reward)
         q = problem.backup(values, gamma)
         best = q.argmax(axis=1)
         noise = problem.rounding(values, best) + problem.rounding(values, policy)
@@ -73,18 +128,6 @@ def _iterate_policies(problem: Problem, gamma: float, policy: np.ndarray) -> np.
         if hash(policy.tobytes()) in tried:
             return q
     raise InputError(f"Q* did not settle in {_MAX_IMPROVEMENTS:,} rounds of policy iteration; lower gamma")
-
-
-def _evaluate(reward: np.ndarray, onward: Any) -> np.ndarray:
-    """Solve v = reward + onward v. Sweeps suit large, well-mixed models, and factorising suits long episodes."""
-    values = reward
-    for _ in range(_MAX_SWEEPS if len(reward) > 2000 else 0):
-        values, previous = reward + onward @ values, values
-        if np.array_equal(values, previous):
-            return values
-    solve = scipy.sparse.linalg.factorized((scipy.sparse.eye_array(len(reward)) - onward).tocsc())
-    values = solve(reward)
-    return values + solve(reward + onward @ values - values)
 
 
 def _with_resting(problem: Problem) -> Problem:

@@ -107,4 +107,4 @@ def exact_score(agent: Agent, env: Any, seed: int, max_steps: int) -> Score:
     model = model_of(env)
     assert model is not None
     with evaluating(agent, seed), own_globals(seed):
-        return model.greedy_score(agent._greedy_on(), max_steps)
+        return model.score(model.greedy_chain(agent._greedy_on()), max_steps)
