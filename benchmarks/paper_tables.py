@@ -14,19 +14,20 @@ def markdown(header, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) + "\n"
 
 
-def steps_text(curves):
-    value, low, high = ("never" if steps == np.inf else f"{steps / 1000:.3g}k" for steps in curves.steps_to())
+def steps_text(curves, target=None):
+    value, low, high = ("never" if steps == np.inf else f"{steps / 1000:.3g}k" for steps in curves.steps_to(target))
     return value if low == "never" else f"{value} [{low}, {high}]"
 
 
-def speed_up(ours, theirs):
-    """The geometric mean of their steps to 90% over ours. A curve that never gets there counts its whole budget.
+def speed_up(ours, theirs, target=None):
+    """The geometric mean of their steps to 90%, or a target, over ours.
 
-    The tasks are independent, so the margins of their intervals add in squares, on a log scale.
+    A curve that never gets there counts its whole budget. The tasks are independent, so the margins of their
+    intervals add in squares, on a log scale.
     """
 
     def logs(group):
-        value, low, high = np.log([np.clip(curves.steps_to(), 1, curves.steps[-1]) for curves in group]).T
+        value, low, high = np.log([np.clip(curves.steps_to(target), 1, curves.steps[-1]) for curves in group]).T
         return value.mean(), *(np.linalg.norm(margin) / len(group) for margin in (value - low, high - value))
 
     (our_mean, our_below, our_above), (their_mean, their_below, their_above) = logs(ours), logs(theirs)

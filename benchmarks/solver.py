@@ -42,14 +42,24 @@ def optima():
     def show(name, known, figure=lambda model: -model.optimal_average(), **settings):
         started, model = time.perf_counter(), sbq_envs.make(name, **settings).finite_model(250_000_000)
         found, seconds = figure(model), time.perf_counter() - started
-        print(f"{name} {settings}: {found:.4f}, known {known}; {len(model.reward):,} entries, {seconds:.1f} s", flush=True)
+        print(
+            f"{name} {settings}: {found:.4f}, known {known}; {len(model.reward):,} entries, {seconds:.1f} s", flush=True
+        )
         task._results.clear()
 
     for (demand, penalty), costs in LOST_SALES.items():
         for lead_time, cost in enumerate(costs, 1):
             # At a lead time of 4, orders up to 24 would make 700M entries.
             stock, order = (40, 14) if demand == "poisson" else (60, 24 if lead_time < 4 else 16)
-            show("lost-sales", cost, demand=demand, penalty=penalty, lead_time=lead_time, max_stock=stock, max_order=order)
+            show(
+                "lost-sales",
+                cost,
+                demand=demand,
+                penalty=penalty,
+                lead_time=lead_time,
+                max_stock=stock,
+                max_order=order,
+            )
     for (arrival, service), cost in CRISS_CROSS.items():
         show("criss-cross", cost, arrival=arrival, second_service=service, max_queue=100 if arrival > 0.6 else 30)
     show("sysadmin", 342.68, lambda model: model.optimal_return())

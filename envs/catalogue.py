@@ -47,10 +47,10 @@ BENCHMARKS = {
     "taxi": Benchmark("sbq/Taxi-v0", "sbq_envs.toy_text:taxi", 200_000),
     "bumps-1d": Benchmark("sbq/Bumps1d-v0", "sbq_envs.bumps:Bumps", 100_000, 1000, 0.2, 20),
     "inventory": Benchmark("sbq/Inventory-v0", "sbq_envs.inventory:Inventory", 2_000_000, 10_000, 0.2),
-    "lost-sales": Benchmark("sbq/LostSales-v0", "sbq_envs.lost_sales:LostSales", 1_000_000, 500, 0.2),
-    "criss-cross": Benchmark("sbq/CrissCross-v0", "sbq_envs.criss_cross:CrissCross", 1_000_000, 500, 0.2),
-    "sysadmin": Benchmark("sbq/SysAdmin-v0", "sbq_envs.sysadmin:SysAdmin", 1_000_000, 500, 0.2),
-    "perishable": Benchmark("sbq/Perishable-v0", "sbq_envs.perishable:Perishable", 300_000, 500, 0.2),
+    "lost-sales": Benchmark("sbq/LostSales-v0", "sbq_envs.lost_sales:LostSales", 1_000_000, 100, 0.15),
+    "criss-cross": Benchmark("sbq/CrissCross-v0", "sbq_envs.criss_cross:CrissCross", 1_000_000, 100, 0.15),
+    "sysadmin": Benchmark("sbq/SysAdmin-v0", "sbq_envs.sysadmin:SysAdmin", 1_000_000, 100, 0.15),
+    "perishable": Benchmark("sbq/Perishable-v0", "sbq_envs.perishable:Perishable", 300_000, 100, 0.15),
 }
 
 for _benchmark in BENCHMARKS.values():

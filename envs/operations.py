@@ -42,13 +42,13 @@ def _compiled(dynamics: Dynamics, rule: Callable[..., int]) -> tuple[Callable[..
 
     @native
     def mean_return(trial: _Trial, episodes: int, steps: int) -> float:
-        params, state, total = trial.params, trial.state, 0.0
+        params, state, knobs, total = trial.params, trial.state, trial.knobs, 0.0
         reseed(trial.streams[0], 0)  # all rules meet the same luck
         reseed(trial.streams[1], 1)
         for _ in range(episodes):
             reset(params, state, trial.streams[0])
             for _ in range(steps):
-                action = rule(params, state, trial.knobs) if len(trial.knobs) else below(trial.streams[1], trial.actions)
+                action = rule(params, state, knobs) if len(knobs) else below(trial.streams[1], trial.actions)
                 total += step(params, state, action, trial.streams[0])[0]
         return total / episodes
 

@@ -11,6 +11,9 @@ from .jit import count_ones, inline, signed
 from .schedules import Schedule, value_at
 from .streams import below, uniform
 
+Values = Callable[[Any, np.ndarray, np.ndarray], None]
+_VISIBLE, _SMALLEST = 1e-6, 1e-30  # a difference that float32 still shows
+
 
 class Policy(NamedTuple):
     """What every compiled agent is given, as the `policy` field of its state."""
@@ -127,16 +130,35 @@ def pick(policy: Policy, explore: bool) -> int:
     return _any_equal(values, best, policy.stream if explore else policy.greedy_stream)
 
 
+@inline
+def demote(values: np.ndarray, known: np.ndarray) -> None:
+    """Put the actions about which nothing is `known` just below all the others."""
+    lowest = math.inf
+    for action in range(len(values)):
+        lowest = min(lowest, values[action] if known[action] else math.inf)
+    for action in range(len(values) if lowest < math.inf else 0):
+        if not known[action]:
+            values[action] = min(values[action], lowest - max(_VISIBLE * abs(lowest), _SMALLEST))
+
+
 @functools.cache
-def acting_on(q_values: Callable[[Any, np.ndarray, np.ndarray], None]) -> Callable[[Any, np.ndarray, bool], int]:
-    """Build a compiled `act` from `q_values(agent, obs, out)`, for an agent that has a `policy` field."""
+def acting_on(q_values: Values, greedy_values: Values | None = None) -> Callable[[Any, np.ndarray, bool], int]:
+    """Build a compiled `act` from `q_values(agent, obs, out)`, for an agent that has a `policy` field.
+
+    When it does not explore, it goes by `greedy_values` if those are given.
+    """
+    judged, apart = greedy_values or q_values, greedy_values is not None
 
     @inline
     def act(agent: Any, obs: np.ndarray, explore: bool) -> int:
         policy = agent.policy
         if acts_at_random(policy, explore):
             return random_action(policy)
-        q_values(agent, obs, policy.values)
+        if apart and not explore:
+            judged(agent, obs, policy.values)
+        else:
+            q_values(agent, obs, policy.values)
         return pick(policy, explore)
 
+    act.greedy_values = judged  # type: ignore[attr-defined]
     return act

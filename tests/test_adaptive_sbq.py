@@ -26,7 +26,7 @@ def test_without_broadcasts_it_is_q_learning():
 
 
 def test_an_effect_reaches_the_states_that_had_it_and_no_others():
-    agent = AdaptiveSBQ(spaces.Discrete(9), spaces.Discrete(2), gamma=0.5, patience=1e9, min_trust=1, merge_idle=False)
+    agent = AdaptiveSBQ(spaces.Discrete(9), spaces.Discrete(2), gamma=0.5, patience=1e9, min_trust=1, initial_value=0)
     agent.update(1, 0, -1.0, 2, False)  # one step up
     agent.update(4, 0, -1.0, 2, False)  # two steps down, to the same state
     agent.update(2, 1, 10.0, 3, True)
@@ -36,7 +36,7 @@ def test_an_effect_reaches_the_states_that_had_it_and_no_others():
 
 def test_bad_news_about_an_untried_pair_counts_less_than_good_news():
     def predicted(reward, hope):
-        agent = AdaptiveSBQ(spaces.Discrete(9), spaces.Discrete(2), min_trust=0.1, hope=hope)
+        agent = AdaptiveSBQ(spaces.Discrete(9), spaces.Discrete(2), min_trust=0.1, hope=hope, initial_value=0)
         agent.update(1, 1, 0.0, 1, False)  # so that state 1 has a row, where action 0 is untried
         agent.update(4, 0, reward, 5, True)
         return float(agent([1])[0, 0])

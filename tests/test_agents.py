@@ -459,7 +459,7 @@ def test_learning_follows_buffers_that_torch_has_moved(cls):
 
 
 def test_a_table_may_be_shared_replaced_or_assigned():
-    agent = learned(QLearning)
+    agent = learned(QLearning, initial_value=0, needs_evidence=False)
     shared = agent.q.share_memory_()
     agent.update([0, 0], 0, 1e6, [0, 0], True)
     assert shared.max() > 1e5

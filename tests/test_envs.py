@@ -38,7 +38,7 @@ def test_the_contract(name):
     check_env(env)
     check_for_sb3(env)
     assert play(env, 1) == play(copy.deepcopy(env), 1) != play(env, 2)
-    pictures = [(env.reset(seed=seed), env.render())[1] for seed in range(3)]
+    pictures = [(play(env, seed, steps=20), env.render())[1] for seed in range(4)]
     assert pictures[0].dtype == np.uint8 and pictures[0].shape[2] == 3 and np.ptp(pictures, axis=0).any()
     for cls in (*LEARNERS, RandomAgent):  # wrapped, since compiling every pairing would take minutes
         assert Trainer(build(cls, env), gymnasium.Wrapper(env)).train(40).agent.steps == 40

@@ -146,7 +146,8 @@ def test_values_stay_among_the_targets_far_from_data_and_outside_the_bounds(stor
     agent = QMeasure(box(2, np.inf if bandwidth else 1.0), TWO, bandwidth=bandwidth, store=store)
     agent.fit(obs, actions, 100 + np.tanh(rewards), next_obs, np.ones(300, dtype=bool))
     values = agent([*obs, [50, 50], [-1e300, 1e300]])
-    assert values.min() >= 99 and values.max() <= 101 and values.std() > 0.1
+    drift = 0 if bandwidth else 0.1  # of a learned level, which carries all values with it
+    assert values.min() >= 99 - drift and values.max() <= 101 + drift and values.std() > 0.1
 
 
 def test_the_scales_survive_a_very_long_run():

@@ -66,7 +66,7 @@ METRICS = {
 def test_matches_algorithm_1(name, normalize, count):
     metric, distance = METRICS[name]
     columns = random_transitions(SPACE, 3, count)
-    agent = SBQ(SPACE, ACTIONS, metric=metric, normalize=normalize, **SETTINGS)
+    agent = SBQ(SPACE, ACTIONS, metric=metric, normalize=normalize, initial_value=0, **SETTINGS)
     for row in zip(*columns, strict=True):
         agent.update(*row)
     np.testing.assert_allclose(agent(STATES), algorithm_1(columns, STATES, distance, normalize, **SETTINGS), 0, 1e-9)
@@ -77,7 +77,8 @@ def test_excluded_states_take_no_share():
     _, actions, rewards, _, ended = random_transitions(SPACE, 3, 100)
     obs, next_obs = np.random.default_rng(0).choice(states, (2, 100))
     columns = obs, actions, rewards, next_obs, ended
-    agent = SBQ(SPACE, ACTIONS, metric=Metric("hamming", excluded=[(1, -1, -1), (0, 2, -1)]), **SETTINGS).fit(*columns)
+    metric = Metric("hamming", excluded=[(1, -1, -1), (0, 2, -1)])
+    agent = SBQ(SPACE, ACTIONS, metric=metric, initial_value=0, **SETTINGS).fit(*columns)
     np.testing.assert_allclose(agent(states), algorithm_1(columns, states, hamming, True, **SETTINGS), 0, 1e-9)
 
 
@@ -143,8 +144,9 @@ def test_defaults_solve_dna_in_ten_thousand_steps():
 @pytest.mark.filterwarnings("ignore:.*no known structure")
 def test_memory_follows_the_states_seen(cls, space):
     obs, actions, rewards, next_obs, _ = random_transitions(space, 3, 5000)
-    agent = cls(space, ACTIONS).fit(obs, actions, rewards, next_obs, np.ones(5000, dtype=bool))
-    assert sum(buffer.nbytes for buffer in agent.buffers()) < 30e6
+    agent = cls(space, ACTIONS, initial_value=0).fit(obs, actions, rewards, next_obs, np.ones(5000, dtype=bool))
+    for learner in (agent, cls(space, ACTIONS).fit(obs, actions, rewards, next_obs, np.zeros(5000, dtype=bool))):
+        assert sum(buffer.nbytes for buffer in learner.buffers()) < 30e6
     np.testing.assert_allclose(agent(obs)[range(5000), actions], rewards, rtol=0.06, atol=1e-9)
 
 

@@ -141,7 +141,7 @@ def test_an_environments_override_or_wrapper_is_never_skipped():
 
     for env in (Generous(), gymnasium.wrappers.TransformReward(DnaPromoter(), lambda reward: reward + 5)):
         trainer = Trainer(build(QLearning, env), env, eval_every=50, eval_episodes=1).train(50)
-        assert trainer.agent.q.max() >= 5 and "normalised_return" not in trainer.history[0]
+        assert trainer.agent.table().values.max() >= 5 and "normalised_return" not in trainer.history[0]
 
 
 def test_a_callback_can_stop_a_run():

@@ -56,8 +56,9 @@ class Agent(Hooks):
             policy.mask[:] = mask
         code = _draw_action(policy, bool(explore))
         if code < 0:
+            values = self if explore else self.greedy_values
             with torch.no_grad():
-                policy.values[:] = self(torch.from_numpy(self.axes.batch(vector[None])))[0].cpu().double().numpy()
+                policy.values[:] = values(torch.from_numpy(self.axes.batch(vector[None])))[0].cpu().double().numpy()
             code = native(pick)(policy, bool(explore))
         return self.actions.action(code)
 
@@ -109,6 +110,10 @@ class Agent(Hooks):
             raise InputError(f"predict needs an action mask for each of {len(rows)} observations, not {len(masks)}")
         return self._act_rows(rows, not deterministic, masks), state
 
+    def greedy_values(self, obs: Any) -> torch.Tensor:
+        """[batch, actions]: the values whose largest `act` takes when it does not explore. By default, `forward`."""
+        return self(obs)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint that `sbq_torch.load` reads."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -133,7 +138,7 @@ class Agent(Hooks):
 
     def _greedy_on(self) -> Callable[[Any], torch.Tensor] | None:
         """The values whose largest `act` takes when it does not explore, if that is all it does."""
-        return self if has_values(self) and not overrides(self, Agent, "act") else None
+        return self.greedy_values if has_values(self) and not overrides(self, Agent, "act") else None
 
     def _mask_obstacle(self, learning: bool) -> str | None:
         """What this agent would need in order to honour action masks."""

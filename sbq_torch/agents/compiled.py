@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from sbq_torch.errors import InputError
-from sbq_torch.exploration import Policy, acting_on
+from sbq_torch.exploration import Policy
 from sbq_torch.jit import Packed
 from sbq_torch.overriding import overrides
 
@@ -64,8 +64,8 @@ class CompiledAgent(Agent):
         return overrides(self, CompiledAgent, "forward")
 
     def _greedy_on(self) -> Callable[[Any], torch.Tensor] | None:
-        on_values = self._overrides_forward() or self.rules.act is acting_on(self.rules.q_values)
-        return self if on_values and not overrides(self, CompiledAgent, "act") else None
+        on_values = self._overrides_forward() or hasattr(self.rules.act, "greedy_values")
+        return self.greedy_values if on_values and not overrides(self, CompiledAgent, "act") else None
 
     def _mask_obstacle(self, learning: bool) -> str | None:
         if learning and not self.rules.masks:
@@ -94,9 +94,15 @@ class CompiledAgent(Agent):
         self._bound().end_episode(truth(terminated))
 
     def forward(self, obs: Any) -> torch.Tensor:
+        return self._values(obs, greedy=False)
+
+    def greedy_values(self, obs: Any) -> torch.Tensor:
+        return self(obs) if self._overrides_forward() else self._values(obs, greedy=True)
+
+    def _values(self, obs: Any, greedy: bool) -> torch.Tensor:
         rows, binding = self.axes.checked(obs), self._bound()
         out = np.empty((len(rows), self.actions.count or 1))
-        binding.entry.value_rows(binding.state(), rows, out)
+        binding.entry.value_rows(binding.state(), rows, out, greedy)
         return torch.from_numpy(out).to(self._result_like)
 
     def _act_rows(self, rows: np.ndarray, explore: bool, masks: np.ndarray | None) -> np.ndarray:

@@ -1,6 +1,6 @@
-"""An agent's first transitions, kept while it measures the scale of its observations.
+"""An agent's first transitions, kept while it measures its task.
 
-Each time their number doubles, the agent looks at them. If they call for other bins or another bandwidth, it starts
+Each time their number doubles, the agent looks at them. If they call for other bins, bandwidth or level, it starts
 afresh and learns from them again. After the last look they are dropped.
 """
 
@@ -35,6 +35,10 @@ def add_sample(agent: Any, action_size: int, rows: int) -> None:
 
 def sample_of(agent: Any) -> Early:
     return Early(*(agent._arrays[f"early_{name}"] for name in Early._fields))
+
+
+def taken_so_far(agent: Any) -> Early:
+    return Early(*(column[: agent.steps] for column in sample_of(agent)))
 
 
 @inline

@@ -1,6 +1,6 @@
 """What the trainer and the tuner ask of an agent. A subclass may override any of these, and need override none."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -8,6 +8,25 @@ from sbq_torch.errors import DivergenceError, InputError
 from sbq_torch.overriding import overrides
 
 from .configured import Configured
+
+
+class ValueScale(NamedTuple):
+    """The range in which a task's values may lie. `sbq tune` gives it as `trial.user_attrs["value_scale"]`."""
+
+    low: float = -100.0
+    high: float = 100.0
+    continuing: bool = False
+
+
+def draw_initial_value(trial: Any) -> float | None:
+    """None, for the agent's default, or a value on the task's scale."""
+    low, high, continuing = trial.user_attrs.get("value_scale", ValueScale())
+    start = trial.suggest_categorical("start", ["default", "between"] + ["above 0", "below 0"] * (not continuing))
+    if start in ("default", "between"):
+        return trial.suggest_float("initial_value", low, high) if start == "between" else None
+    # Endings pin values to 0, and then the side of 0 can matter more than the distance.
+    size = max(abs(low), abs(high))
+    return trial.suggest_float("initial_size", 1e-5 * size, size, log=True) * (1 if start == "above 0" else -1)
 
 
 class Hooks(Configured):

@@ -89,6 +89,7 @@ def _entry_points(rules: Rules) -> _EntryPoints:
     """Wrap the rules for calls from Python. Each wrapper compiles when first called."""
     _check_rules(rules)
     act, update, q_values, end_episode, _ = rules
+    greedy_values = getattr(act, "greedy_values", q_values)
 
     @native
     def act_once(call: _Call, explore: bool) -> bool:
@@ -129,9 +130,12 @@ def _entry_points(rules: Rules) -> _EntryPoints:
         return stop
 
     @native
-    def value_rows(agent: Any, obs: np.ndarray, out: np.ndarray) -> None:
+    def value_rows(agent: Any, obs: np.ndarray, out: np.ndarray, greedy: bool) -> None:
         for row in range(len(obs)):
-            q_values(agent, obs[row], out[row])
+            if greedy:
+                greedy_values(agent, obs[row], out[row])
+            else:
+                q_values(agent, obs[row], out[row])
 
     return _EntryPoints(act_once, update_once, end_once, act_rows, fit_rows, value_rows)
 

@@ -10,7 +10,12 @@ from typing import Any, NoReturn
 from sbq_torch.errors import InputError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-_TARGET = "count the steps to this return"
+_TARGET: dict[str, Any] = {"metavar": "RETURN", "help": "count the steps to this return, or to a gap such as 5%%"}
+_FACTORS: dict[str, Any] = {
+    "nargs": 2,
+    "metavar": "FACTOR",
+    "help": "draw policies over these, by name or number",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,7 +36,7 @@ def _add_study_arguments(parser: argparse.ArgumentParser, out: str, preset: str)
     add("--eval-every", type=float, metavar="STEPS", help="evaluate at even gaps (default: gaps that widen)")
     add("--eval-episodes", type=int, metavar="N", help="per evaluation (default: the benchmark's, or 20)")
     add("--eval-sampled", action="store_true", help="play episodes even where the model gives an exact score")
-    add("--target", type=float, metavar="RETURN", help=_TARGET)
+    add("--target", **_TARGET)
     add("--envs", type=int, default=1, metavar="N", help="copies of the environment that a run steps together")
     add("--jobs", type=int, default=1, metavar="N", help="worker processes (default: 1)")
     add("--scheduler", metavar="ADDRESS", help="run on this Dask scheduler instead")
@@ -47,6 +52,7 @@ def build_parser() -> argparse.ArgumentParser:
     train = command("train", "train environments x agents x seeds and report; the same command again resumes")
     _add_study_arguments(train, "runs/study, or runs/demo without --env", "tuned")
     train.add_argument("--seeds", nargs="+", action="extend", type=int, help="the seeds to run (default: 0)")
+    train.add_argument("--factors", **_FACTORS)
 
     tune = command("tune", "search each agent's settings, with equal trials, and write OUT/tuned.toml")
     _add_study_arguments(tune, "runs/tuning", "none")
@@ -60,7 +66,8 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--smoothing", type=int, default=1, metavar="N", help="evaluations averaged, in the picture only"
     )
-    report.add_argument("--target", type=float, metavar="RETURN", help=_TARGET)
+    report.add_argument("--target", **_TARGET)
+    report.add_argument("--factors", **_FACTORS)
 
     evaluate = command("eval", "reload a run and evaluate it")
     evaluate.add_argument("run", type=Path)

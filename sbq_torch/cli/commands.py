@@ -11,8 +11,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sbq_torch.errors import number
-
 DEMO_ENV, DEMO_AGENTS, DEMO_STEPS = "dna-promoter", ("sbq", "q-learning", "dqn"), 50_000
 
 
@@ -33,16 +31,16 @@ def _study_options(arguments: Namespace) -> dict[str, Any]:
 
 
 def train(arguments: Namespace) -> dict[str, str]:
+    from sbq_torch.studies.curves import checked_target
     from sbq_torch.studies.plan import plan_study
     from sbq_torch.studies.runner import run_study
 
     out = arguments.out or Path("runs", "study" if arguments.env else "demo")
-    if arguments.target is not None:
-        number("target", arguments.target)
-    runs = plan_study(seeds=arguments.seeds or [0], out=out, **_study_options(arguments))
+    checked_target(arguments.target)
+    runs = plan_study(seeds=arguments.seeds or [0], out=out, factors=arguments.factors, **_study_options(arguments))
     failures = run_study(runs, arguments.jobs, arguments.scheduler)
     if len(failures) < len(runs):
-        _report(out, target=arguments.target)
+        _report(out, target=arguments.target, factors=arguments.factors)
         print(f"Watch it:  tensorboard --logdir {shlex.quote(str(out))} --host 127.0.0.1")
     if failures:
         print(f"{len(failures)} of {len(runs)} runs failed", file=sys.stderr)
@@ -63,7 +61,7 @@ def tune(arguments: Namespace) -> dict[str, str]:
 
 
 def report(arguments: Namespace) -> None:
-    _report(arguments.runs, arguments.out, arguments.smoothing, arguments.target)
+    _report(arguments.runs, arguments.out, arguments.smoothing, arguments.target, arguments.factors)
 
 
 def _print_table(rows: list[dict[str, Any]], names: list[str]) -> None:
@@ -89,12 +87,13 @@ def _print_scores(path: Path) -> None:
     print(f"Means over the {rows[0]['runs']} seeds on which the leaders met the defaults. A lower loss is better.")
 
 
-def _report(runs: Path, out: Path | None = None, smoothing: int = 1, target: float | None = None) -> None:
+def _report(runs: Path, out: Path | None = None, smoothing: int = 1, target: Any = None, factors: Any = None) -> None:
     from sbq_torch.studies.report import write_report
 
-    written = write_report(runs, out, smoothing, target)
+    written = write_report(runs, out, smoothing, target, factors)
     steps = "steps_to_90" if target is None else "steps_to_target"
-    _print_table(written.summary, ["env", "agent", "runs", steps, "area", "final_return", "cpu_seconds"])
+    rates = [name for name in ("reward_per_step", "gap_percent") if name in written.summary[0]]
+    _print_table(written.summary, ["env", "agent", "runs", steps, "area", "final_return", *rates, "cpu_seconds"])
     for row in written.summary:
         if row["differs_in"]:
             print(f"Differs:   {row['env']}/{row['agent']}: {row['differs_in']}")
@@ -114,16 +113,17 @@ def evaluate(arguments: Namespace) -> None:
     evaluation.check_pair(agent, env)
     sampled = arguments.episodes is not None or arguments.seed is not None
     if protocol["exact"] and not sampled and evaluation.can_score_exactly(agent, env):
-        score, method = evaluation.exact_score(agent, env, seed, cap), "exactly, from the task's model"
+        (score, average), method = evaluation.exact_score(agent, env, seed, cap), "exactly, from the task's model"
     else:
         episodes = protocol["episodes"] if arguments.episodes is None else arguments.episodes
         envs = evaluation.with_copies(agent, env, episodes)
-        score, method = (
-            evaluation.evaluate(agent, envs, episodes, seed, cap, masks=masks).score(),
-            f"over {episodes} episodes",
-        )
+        score = evaluation.evaluate(agent, envs, episodes, seed, cap, masks=masks).score()
+        average, method = None, f"over {episodes} episodes"
     print(f"mean return {score.mean_return:.6g} (standard deviation {score.std_return:.3g}) {method}")
     print(f"mean length {score.mean_length:.6g}, after {agent.steps:,} training steps")
+    if rates := evaluation.per_step(env, score, average, cap):
+        gap = f", {rates['gap_percent']:.3g}% short of the optimum" if "gap_percent" in rates else ""
+        print(f"reward per step {rates['reward_per_step']:.6g}{'' if average is None else ' in the long run'}{gap}")
     if arguments.video:
         path = arguments.run / "video.gif" if arguments.video is True else Path(arguments.video)
         film(agent, run.make_env(render_mode="rgb_array"), path, seed, cap, masks)

@@ -48,7 +48,7 @@ class Setting(Generic[Value]):
     def with_default(self, default: Any, automatic: Callable[[Any], Any] | None = None) -> Self:
         """The same setting, for a subclass in which it has another default."""
         twin = copy.copy(self)
-        twin.default, twin.automatic = default, automatic
+        twin.default, twin.automatic, twin._optional = default, automatic, self._optional or default is None
         return twin
 
     def entry(self, stated: Any, chosen: bool) -> Entry:

@@ -23,6 +23,10 @@ def _upgrade_identity(agent: dict[str, Any]) -> None:
         agent["class"] = f"sbq_torch:{name}"
     if {"target_update_interval", "net_arch", "max_grad_norm", "gradient_steps"} <= agent["settings"].keys():
         agent["settings"].setdefault("normalize_images", False)  # DQN took images unscaled
+    if "initial_value" in agent["settings"] and agent["settings"].keys() & {"bins", "bandwidth"}:
+        agent["settings"].setdefault("needs_evidence", False)
+    if {"kernel_alpha", "beta_power", "metric"} <= agent["settings"].keys():
+        agent["settings"] = {"quantities": None, "tiles": True} | agent["settings"]
 
 
 def upgrade_config(config: dict[str, Any]) -> None:

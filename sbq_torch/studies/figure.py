@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
+from .curves import Gap
 from .intervals import mean_interval
 from .results import Group
 
@@ -21,6 +22,7 @@ _PLACES = {"qlearning": 0, "sbq": 1, "adaptivesbq": 2, "dqn": 3, "qmeasure": 4, 
 _MAX_POINTS = 2000  # of a band; finer curves are thinned for it
 _LEVELS: dict[str, Any] = {
     "best": {"color": "0.35", "linestyle": (0, (1, 2))},
+    "heuristic": {"color": "0.35", "linestyle": (0, (4, 2, 1, 2))},
     "target": {"color": "black", "linestyle": (0, (6, 3))},
 }
 
@@ -43,12 +45,18 @@ def learning_curves(groups: list[Group], smoothing: int = 1, target: float | Non
     size = (7.5, 4.8) if len(envs) == 1 else (4.2 * columns, 3 * rows + 0.5)
     figure, drawn = Figure(figsize=size, layout="constrained"), {}
     for position, env in enumerate(envs):
+        here = [group for group in groups if group.env == env]
+        by_gap = all(group.curves.gaps is not None for group in here) and (target is None or isinstance(target, Gap))
         axes = figure.add_subplot(rows, columns, position + 1, xlabel="steps", ylabel="mean return")
         axes.set_title(_as_text(env), wrap=True)
-        here = [group for group in groups if group.env == env]
-        _draw_curves(axes, here, styles, smoothing)
-        best = next((group.best for group in here if group.best is not None), None)
-        for name, level in {"best": best, "target": target}.items():
+        _draw_curves(axes, here, styles, smoothing, by_gap)
+        levels = {"best": next((group.best for group in here if group.best is not None), None)}
+        if by_gap:
+            levels = {"heuristic": here[0].heuristic_gap}
+            axes.set_ylabel("gap to the optimum, %")
+            axes.set_yscale("symlog", linthresh=1)
+            axes.yaxis.set_major_formatter("{x:g}")
+        for name, level in (levels | {"target": target if by_gap == isinstance(target, Gap) else None}).items():
             if level is not None:
                 drawn[name] = axes.axhline(level, linewidth=1, **_LEVELS[name])
     lines = [*(Line2D([], [], **styles[agent]) for agent in agents), *drawn.values()]
@@ -62,12 +70,14 @@ def _as_text(name: str) -> str:
     return name.replace("$", r"\$").replace("_", " _", name.startswith("_"))
 
 
-def _draw_curves(axes: Any, groups: list[Group], styles: dict[str, Any], smoothing: int) -> None:
-    for group in groups:
-        steps, style, returns = group.curves.steps, styles[group.agent], smoothed(group.curves.returns, smoothing)
+def _draw_curves(axes: Any, groups: list[Group], styles: dict[str, Any], smoothing: int, by_gap: bool) -> None:
+    curves: list[Any] = [group.curves.gaps if by_gap else group.curves.returns for group in groups]
+    visible = min(map(np.min, curves)), max(map(np.max, curves))  # a band can reach far past these, and flatten all
+    for group, runs in zip(groups, curves, strict=True):
+        steps, style, returns = group.curves.steps, styles[group.agent], smoothed(runs, smoothing)
         axes.plot(steps, returns.mean(axis=0), marker="o" * (len(steps) < 3), **style)
         thinned = slice(None, None, 1 + len(steps) // _MAX_POINTS)
-        band = np.clip(mean_interval(returns[:, thinned]), *_visible(groups))
+        band = np.clip(mean_interval(returns[:, thinned]), *visible)
         axes.fill_between(steps[thinned], *band, color=style["color"], alpha=0.18, lw=0)
     if len(steps) > 2 and np.diff(steps).max() > 4 * steps[1]:  # evaluations spread out, so the axis does too
         axes.set_xscale("log")
@@ -75,11 +85,6 @@ def _draw_curves(axes: Any, groups: list[Group], styles: dict[str, Any], smoothi
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-
-
-def _visible(groups: list[Group]) -> tuple[float, float]:
-    """The range of all returns. A band can reach far past it, and would flatten the curves."""
-    return min(group.curves.returns.min() for group in groups), max(group.curves.returns.max() for group in groups)
 
 
 def _colour(agent: str) -> Any:

@@ -50,6 +50,7 @@ def plan_pairs(
     eval_episodes: int | None = None,
     eval_exact: bool | None = None,
     parallel_envs: int = 1,
+    factors: Sequence[int | str] | None = None,
 ) -> list[Run]:
     """One run per environment and agent, with its settings worked out but no seed or folder yet."""
     envs, agents = _listed("environment", envs), _listed("agent", agents)
@@ -76,6 +77,8 @@ def plan_pairs(
             protocol["eval_episodes"] = eval_episodes
         if eval_exact is not None:
             protocol["eval_exact"] = eval_exact
+        if factors is not None:
+            protocol["picture_factors"] = factors
         budget = whole("steps", steps, 1) if steps is not None else benchmark.steps if benchmark else DEFAULT_STEPS
         for agent, name, label, known in zip(agents, names, labels, takes, strict=True):
             run = Run(env, agent, label, overrides.for_env(given, env), {}, protocol, budget, envs=count)
@@ -120,7 +123,8 @@ def plan_study(
 
     An agent is a name, `module:Class` or a class; `name@preset` gives it a preset of its own. The options are `steps`,
     `settings` (a dict, a TOML file, or a list of these, later ones winning), `preset`, `eval_every`,
-    `eval_episodes`, `eval_exact` and `parallel_envs` (the copies of the environment that each run steps together).
+    `eval_episodes`, `eval_exact`, `parallel_envs` (the copies of the environment that each run steps together) and
+    `factors` (the trainer's `picture_factors`).
     """
     seeds = [whole("a seed", seed, 0, FIRST_TUNING_SEED - 1) for seed in _listed("seed", seeds)]
     runs: dict[Path, Run] = {}

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from sbq_torch.errors import number, whole
+from sbq_torch.errors import whole
 from sbq_torch.storage.files import csv_text, replacing, write_text
+from sbq_torch.training.policy_picture import policy_picture
+from sbq_torch.training.policy_table import Chosen, read_policy_table
 
+from .curves import checked_target
 from .figure import learning_curves
 from .intervals import MIN_SEEDS, Estimate
-from .results import read_results
+from .results import Results, read_results
 
 Table = list[dict[str, Any]]
 HEADINGS = {
@@ -28,6 +31,9 @@ HEADINGS = {
     "runs_reaching_target": "Runs reaching target",
     "area": "Area under curve",
     "final_return": "Final return",
+    "reward_per_step": "Reward per step",
+    "gap_percent": "Gap, %",
+    "heuristic_gap": "Heuristic's gap, %",
     "cpu_seconds": "CPU seconds",
     "differs_in": "Settings that differ",
     "same_gamma": "Same gamma",
@@ -53,17 +59,20 @@ def write_report(
     runs: str | os.PathLike[str],
     out: str | os.PathLike[str] | None = None,
     smoothing: int = 1,
-    target: float | None = None,
+    target: float | str | None = None,
+    factors: Chosen = None,
 ) -> Report:
     """Report on every run under a folder. The files go into `out`, by default that same folder.
 
-    With a `target` return, it also gives the steps to reach that.
+    With a `target` return, or a gap such as "5%", it also gives the steps to reach that. Policies are drawn over the
+    two `factors`, given by name or number.
     """
-    target = None if target is None else number("target", target)
+    target = checked_target(target)
     smoothing, results = whole("smoothing", smoothing, 1), read_results(Path(runs))
     report = Report(
         results.summary(target), results.across_tasks(), results.improvements(), results.left_out, Path(out or runs)
     )
+    policies = _policy_pictures(results, factors)
     report.folder.mkdir(parents=True, exist_ok=True)
     for name in ("summary", "across_tasks", "improvements"):
         write_text(report.folder / f"{name}.csv", csv_text([_flat(row) for row in getattr(report, name)]))
@@ -84,6 +93,7 @@ def write_report(
         cell=cell,
         smoothing=smoothing,
         target=target,
+        policies=policies,
         min_seeds=MIN_SEEDS,
         picture=base64.b64encode(png.getvalue()).decode(),
     )
@@ -91,11 +101,22 @@ def write_report(
     return report
 
 
+def _policy_pictures(results: Results, factors: Chosen) -> dict[str, str]:
+    """Of each group's first run, as base64 PNG by caption."""
+    pictures = {}
+    for group in results.groups:
+        if table := read_policy_table(group.first_run):
+            png = io.BytesIO()
+            policy_picture(table, factors).save(png, "PNG")
+            pictures[f"{group.env}, {group.agent}, seed {group.seeds[0]}"] = base64.b64encode(png.getvalue()).decode()
+    return pictures
+
+
 def _flat(row: dict[str, Any]) -> dict[str, Any]:
     """An estimate takes three columns. "inf" is never, and an empty cell is withheld or does not apply."""
     flat: dict[str, Any] = {}
     for name, value in row.items():
-        if isinstance(value, Estimate) or name.startswith("steps_to"):
+        if isinstance(value, Estimate) or name.startswith("steps_to") or name in ("reward_per_step", "gap_percent"):
             numbers = [None if math.isnan(entry) else entry for entry in value or [math.nan] * 3]
             flat |= dict(zip((name, f"{name}_low", f"{name}_high"), numbers, strict=True))
         else:

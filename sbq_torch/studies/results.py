@@ -15,7 +15,7 @@ from sbq_torch.storage.run_folder import Columns, RunFolder
 from sbq_torch.training.protocol import Protocol
 
 from .curves import Curves, mean_height
-from .intervals import Estimate, chance_of_improvement, interquartile_mean
+from .intervals import Estimate, chance_of_improvement, interquartile_mean, mean_estimate
 
 
 @dataclass
@@ -29,6 +29,8 @@ class Group:
     curves: Curves
     conditions: dict[str, Any]  # the agent's settings, its preset and how it was evaluated
     best: float | None  # the optimal return, or a scripted policy's
+    heuristic_gap: float | None
+    first_run: Path
 
     def scores_until(self, steps: float) -> tuple[np.ndarray, np.ndarray]:
         """Each run's area and final score over the first `steps`."""
@@ -66,6 +68,10 @@ class Results:
                     "runs_reaching_target": curves.runs_reaching(target),
                 }
             row |= {"area": curves.area(), "final_return": curves.final_return()}
+            if any(other.curves.per_step is not None for other in self.groups):
+                finals = {"reward_per_step": curves.per_step, "gap_percent": curves.gaps}
+                row |= {name: None if runs is None else mean_estimate(runs[:, -1]) for name, runs in finals.items()}
+                row["heuristic_gap"] = group.heuristic_gap
             differences = (f"{name}={json.dumps(value)}" for name, value in self.differences(group).items())
             rows.append(row | {"cpu_seconds": float(np.mean(group.cpu_seconds)), "differs_in": ", ".join(differences)})
         return rows
@@ -172,7 +178,9 @@ def _group(names: tuple[str, str], runs: list[StoredRun]) -> Group:
     conditions = ({"preset": preset} if preset else {}) | runs[0].conditions()
     best = scores[-1] if isinstance(scores, list) and scores and isinstance(scores[-1], float) else None
     seconds = [run.status["cpu_seconds"] for run in runs]
-    return Group(*names, [run.seed for run in runs], seconds, Curves([run.columns for run in runs]), conditions, best)
+    heuristic = gap if isinstance(gap := config.get("heuristic_gap"), float) else None
+    curves = Curves([run.columns for run in runs])
+    return Group(*names, [run.seed for run in runs], seconds, curves, conditions, best, heuristic, runs[0].path)
 
 
 def read_results(root: Path) -> Results:

@@ -15,8 +15,9 @@ import numpy as np
 import optuna
 import tomli_w
 
+from sbq_torch.agents.hooks import ValueScale
 from sbq_torch.agents.sbq.agent import SBQ
-from sbq_torch.errors import DivergenceError, InputError, number, whole
+from sbq_torch.errors import DivergenceError, InputError, whole
 from sbq_torch.schedules import Schedule
 from sbq_torch.settings.plain import first_difference, plain
 from sbq_torch.storage.files import csv_text, refuse_links, write_text
@@ -24,12 +25,13 @@ from sbq_torch.storage.run_folder import RunFolder
 from sbq_torch.tasks.description import model_of
 from sbq_torch.tasks.protocols import HasMetric
 
-from .curves import Curves, mean_height
+from .curves import Curves, Gap, checked_target, mean_height
 from .overrides import read_settings
 from .plan import FIRST_TUNING_SEED, folder_name, plan_pairs
 from .progress import progress_bar
 from .run import Run
 from .tasks import Task
+from .value_scale import value_scale
 from .workers import run_tasks
 
 _SHORTFALL_WEIGHT = 20.0  # 1% of the final normalised return is worth 20% of the steps
@@ -46,6 +48,7 @@ class Search:
     seeds: int
     folder: Path
     target: float | None
+    scale: ValueScale
 
     @property
     def config(self) -> dict[str, Any]:
@@ -54,7 +57,8 @@ class Search:
             for run in self.runs
         ]
         return plain(
-            {"seeds": self.seeds, "target": self.target}
+            {"seeds": self.seeds, "target": str(self.target) if isinstance(self.target, Gap) else self.target}
+            | {"scale": list(self.scale)}
             | {f"task {position}": run for position, run in enumerate(runs)}
         )
 
@@ -73,17 +77,18 @@ class Search:
 
     def draw(self, trial: Any, has_metric: bool) -> dict[str, Any]:
         cls = self.runs[0].agent_class
+        trial.set_user_attr("value_scale", self.scale)
         settings = cls.search_space(trial)
         if has_metric and issubclass(cls, SBQ):
             settings["metric"] = trial.suggest_categorical("metric", ["auto", "benchmark"])
-        return {key: _rounded(value) for key, value in settings.items()}
+        return {key: _rounded(value, 6 if key == "initial_value" else 3) for key, value in settings.items()}
 
 
-def _rounded(value: Any) -> Any:
-    """Three digits, so that the file is readable and holds exactly what was tried."""
+def _rounded(value: Any, digits: int = 3) -> Any:
+    """Few digits, so that the file is readable and holds exactly what was tried."""
     if isinstance(value, Schedule):
         return plain(Schedule(*map(_rounded, value)))
-    return float(f"{value:.3g}") if isinstance(value, float) else plain(value)
+    return float(f"{value:.{digits}g}") if isinstance(value, float) else plain(value)
 
 
 def loss(curves: Curves, has_optimum: bool, target: float | None = None) -> float:
@@ -94,8 +99,10 @@ def loss(curves: Curves, has_optimum: bool, target: float | None = None) -> floa
     late = curves.steps >= 0.8 * curves.steps[-1]
     if target is None:
         shortfall = 1 - curves.scores[:, late].mean()
-    else:  # as a share of the way from the untrained agent's return
-        shortfall = max(target - curves.returns[:, late].mean(), 0) / (abs(target - curves.returns[:, 0].mean()) or 1)
+    else:  # as a share of the way from the untrained agent
+        heights, level = curves.against(target)
+        assert heights is not None
+        shortfall = max(level - heights[:, late].mean(), 0) / (abs(level - heights[:, 0].mean()) or 1)
     return math.log(max(min(steps.value, 2 * curves.steps[-1]), 1.0)) + _SHORTFALL_WEIGHT * float(shortfall)
 
 
@@ -178,7 +185,7 @@ def tune(
     trials: int = 50,
     seeds: int = 3,
     shared: bool = False,
-    target: float | None = None,
+    target: float | str | None = None,
     jobs: int = 1,
     scheduler: str | None = None,
     progress: bool = True,
@@ -187,22 +194,24 @@ def tune(
     """Search each agent's `search_space` and write the winners to `out/tuned.toml`. Return the errors, by search.
 
     `seeds` is the number of runs per trial. `shared` finds one setting for all the environments. With a `target`
-    return, the search is for the fewest steps to it. `out/scores.csv` compares each winner with the defaults. The
-    options are those of `plan_study`; what they set stays fixed, and no preset applies unless one is named.
+    return, or a gap such as "5%", the search is for the fewest steps to it. `out/scores.csv` compares each winner
+    with the defaults. The options are those of `plan_study`; what they set stays fixed, and no preset applies unless
+    one is named.
     """
     trials, seeds = whole("trials", trials, 1), whole("seeds", seeds, 1)
-    target = None if target is None else number("target", target)
+    target, gammas = checked_target(target), {}
     by_search: dict[tuple[str, str], list[Run]] = {}
     options.setdefault("preset", "none")
     for run in plan_pairs(envs, agents, **options):
         run = dataclasses.replace(run, protocol={"eval_every": 1000, "eval_growth": 0.1} | run.protocol)
-        with run.training():  # both of these refuse bad input now
+        with run.training() as trainer:  # both of these refuse bad input now
             run.agent_class.search_space(_new_study(0).ask())
+            gammas[run.env, run.label] = trainer.agent.gamma
         by_search.setdefault(("shared" if shared else run.env, run.label), []).append(run)
-    searches = [
-        Search(tuple(runs), trials, seeds, Path(out, *map(folder_name, key)).absolute(), target)
-        for key, runs in by_search.items()
-    ]
+    searches = []
+    for key, runs in by_search.items():
+        scale = value_scale(runs, [gammas[run.env, run.label] for run in runs])
+        searches.append(Search(tuple(runs), trials, seeds, Path(out, *map(folder_name, key)).absolute(), target, scale))
 
     def poll() -> tuple[float, str]:
         done = sum(min(len(search.read()["trials"]), trials) for search in searches)

@@ -13,7 +13,7 @@ from sbq_torch.settings.plain import plain
 from .compiled import CompiledEnv, is_bare_compiled
 from .layers import ENVIRONMENTS, NEUTRAL_WRAPPERS, episode_cap, layers
 from .model import FiniteModel, ScoreRange
-from .protocols import HasModel, HasRecipe, HasScoreRange
+from .protocols import HasHeuristic, HasModel, HasRecipe, HasScoreRange, IsContinuing
 
 
 def spaces_of(env: Any) -> tuple[gymnasium.Space, gymnasium.Space]:
@@ -40,6 +40,24 @@ def score_range_of(env: Any, max_steps: int) -> ScoreRange | None:
     """From the exact model if there is one, or else from the environment's own `score_range`."""
     source = model_of(env) or env
     return source.score_range(max_steps) if isinstance(source, HasScoreRange) and not _is_altered(env) else None
+
+
+def is_continuing(env: Any) -> bool:
+    model = model_of(env)
+    return model.continuing if model else isinstance(env, IsContinuing) and env.continuing and not _is_altered(env)
+
+
+def gap_percent(found: float, best: float) -> float:
+    """How far a reward falls short of the best. For costs, that is their ratio less 1."""
+    return 100 * (best - found) / abs(best)
+
+
+def heuristic_gap(env: Any) -> float | None:
+    """The long-run gap of the task's rule of thumb, if it has one and a model."""
+    model = model_of(env) if isinstance(env, HasHeuristic) else None
+    if not (model and model.continuing and model.optimal_average()):
+        return None
+    return gap_percent(model.policy_average(env.heuristic(model.observations)), model.optimal_average())
 
 
 def describe_wrappers(stack: list[Any]) -> list[dict[str, Any]]:

@@ -14,6 +14,7 @@ from .long_run import average_reward
 from .scoring import Chain, Entries, Score, chain_of, score
 
 DEFAULT_CAP = 1000  # steps in an evaluation episode, where the environment has no cap of its own
+_TIED = 1e-9  # of a value
 
 
 class ScoreRange(NamedTuple):
@@ -48,7 +49,7 @@ class FiniteModel:
     max_steps: int | None = None
     reward_decay: float = 0.0
     reward_variance: np.ndarray | None = None
-    _solved: dict[tuple[str, float], Any] = field(default_factory=dict, repr=False)
+    _solved: dict[tuple[str, float | None], Any] = field(default_factory=dict, repr=False)
 
     def __deepcopy__(self, memo: dict) -> "FiniteModel":
         return self  # never changed, and often large
@@ -131,9 +132,21 @@ class FiniteModel:
         """The best long-run reward per step of a continuing task."""
         return self._best_average[0]
 
-    def optimal_actions(self, gamma: float | None = None) -> np.ndarray:
-        """An action's index per state that is best at a discount, or without one for the long-run average."""
-        return (self._best_average[1] if gamma is None else self.optimal_q(gamma)).argmax(axis=1)
+    def optimal_policy(self, gamma: float | None = None) -> np.ndarray:
+        """[states, actions]: whether each action is best, at a discount or else for the long-run average."""
+        q = self._best_average[1] if gamma is None else self.optimal_q(gamma)
+        best = q.max(axis=1, keepdims=True)
+        return q >= best - _TIED * np.abs(best)
+
+    def optimal_visits(self, gamma: float | None = None) -> np.ndarray:
+        """The mean number of times that an episode is in each state, under the first of those actions."""
+        if ("visits", gamma) not in self._solved:
+            backwards = self._problem.following(self.optimal_policy(gamma).argmax(axis=1))[1].T
+            now, visits = self.start, np.zeros(len(self.start))
+            for _ in range(self._horizon(None)):
+                now, visits = backwards @ now, visits + now
+            self._solved["visits", gamma] = visits
+        return self._solved["visits", gamma]
 
     @functools.cached_property
     def _best_average(self) -> tuple[float, np.ndarray]:

@@ -1,5 +1,6 @@
 """What an environment may offer beyond Gymnasium's interface. Having the member is enough; none need be inherited."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -27,6 +28,22 @@ class HasActionMasks(Protocol):
 class HasModel(Protocol):
     def finite_model(self) -> FiniteModel | None:
         """The exact model, by which policies are then scored."""
+
+
+@runtime_checkable
+class IsContinuing(Protocol):
+    continuing: bool  # True if no episode terminates, so that policies are judged by their reward per step
+
+
+@runtime_checkable
+class HasHeuristic(Protocol):
+    def heuristic(self, observations: np.ndarray) -> np.ndarray:
+        """The index of the action that a rule of thumb takes, for each of a batch. Reports show it as a reference."""
+
+
+@runtime_checkable
+class HasFactorNames(Protocol):
+    factor_names: Sequence[str]
 
 
 @runtime_checkable

@@ -53,7 +53,8 @@ class _Improver:
 
     def choose(self) -> np.ndarray:
         """Take the greedy policy. Return the residual: how much a backup would change each value."""
-        self.q, states, former = self._problem.backup(self.values, self._gamma), np.arange(len(self.values)), self.policy
+        states, former = np.arange(len(self.values)), self.policy
+        self.q = self._problem.backup(self.values, self._gamma)
         self.policy = self.q.argmax(axis=1)
         best, kept = self.q[states, self.policy], self.q[states, former]
         if not np.array_equal(self.policy, former):

@@ -11,7 +11,7 @@ from sbq_torch.agents.base import Agent
 from sbq_torch.agents.configured import evaluating
 from sbq_torch.errors import InputError, flag, whole
 from sbq_torch.streams import derive_seed
-from sbq_torch.tasks.description import model_of, spaces_of
+from sbq_torch.tasks.description import gap_percent, is_continuing, model_of, spaces_of
 from sbq_torch.tasks.generators import own_globals
 from sbq_torch.tasks.layers import copy_env, episode_cap, is_self_contained, layers
 from sbq_torch.tasks.protocols import KeepsStatistics
@@ -102,9 +102,25 @@ def can_score_exactly(agent: Agent, env: Any) -> bool:
     return agent._greedy_on() is not None and model_of(env) is not None
 
 
-def exact_score(agent: Agent, env: Any, seed: int, max_steps: int) -> Score:
-    """What `evaluate` would give on endlessly many episodes."""
+def exact_score(agent: Agent, env: Any, seed: int, max_steps: int) -> tuple[Score, float | None]:
+    """What `evaluate` would give on endlessly many episodes, and a continuing task's long-run reward per step."""
     model = model_of(env)
     assert model is not None
     with evaluating(agent, seed), own_globals(seed):
-        return model.score(model.greedy_chain(agent._greedy_on()), max_steps)
+        chain = model.greedy_chain(agent._greedy_on())
+    return model.score(chain, max_steps), model.average(chain) if model.continuing else None
+
+
+def per_step(env: Any, score: Score, average: float | None, max_steps: int) -> dict[str, float]:
+    """A continuing task's reward per step, and its gap where the optimum is known and is not 0.
+
+    Without the long-run `average`, both are those of the episodes that were played, start-up included.
+    """
+    if not is_continuing(env):
+        return {}
+    model, columns = model_of(env), {"reward_per_step": score.mean_return / score.mean_length}
+    found, best = score.mean_return, model.score_range(max_steps).best if model else 0.0
+    if model and average is not None:
+        columns["reward_per_step"] = found = average
+        best = model.optimal_average()
+    return columns | ({"gap_percent": gap_percent(found, best)} if best else {})

@@ -13,14 +13,14 @@ from sbq_torch.tasks.description import model_of, score_range_of
 from sbq_torch.tasks.generators import own_globals
 from sbq_torch.tasks.layers import layers
 
-from .evaluation import Evaluation, check_pair, copies_needed, evaluate, exact_score, with_copies
+from .evaluation import Evaluation, check_pair, copies_needed, evaluate, exact_score, per_step, with_copies
+from .policy_table import MAX_SOLVED_GAMMA
 from .protocol import Protocol
 from .rollout import Rollout
 from .stand_in import share_statistics
 from .vector import VectorRollout
 
 EvalEnv = gymnasium.Env | Callable[[], gymnasium.Env] | None
-_MAX_SOLVED_GAMMA = 0.999
 
 
 class Examiner:
@@ -68,16 +68,17 @@ class Examiner:
     def row(self, protocol: Protocol, with_q_error: bool) -> dict[str, float]:
         """A row of eval.csv, apart from its step."""
         agent, task = self._agent, self.task
-        score = (
+        score, average = (
             exact_score(agent, task, self._seed, protocol.max_steps)
             if protocol.exact
-            else self.episodes(protocol).score()
+            else (self.episodes(protocol).score(), None)
         )
         row = score._asdict()
         if scores := score_range_of(task, protocol.max_steps):
             row["normalised_return"] = scores.normalise(score.mean_return)
+        row |= per_step(task, score, average, protocol.max_steps)
         model = model_of(task) if with_q_error and has_values(agent) else None
-        if model and not model.reward_decay and agent.gamma <= _MAX_SOLVED_GAMMA:
+        if model and not model.reward_decay and agent.gamma <= MAX_SOLVED_GAMMA:
             with evaluating(agent, self._seed), own_globals():
                 row["q_error"] = model.q_error(agent)
         return {name: float(value) for name, value in row.items()}

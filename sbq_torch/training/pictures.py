@@ -14,7 +14,7 @@ _WALL = (70, 70, 70)
 _BLUE, _WHITE, _RED = np.array([(40, 100, 190), (250, 250, 250), (205, 55, 45)])
 
 
-_font = functools.cache(lambda: ImageFont.load_default(12))
+font = functools.cache(lambda: ImageFont.load_default(12))
 
 
 def _colour(value: float, scale: float) -> tuple[int, ...]:
@@ -35,7 +35,7 @@ def value_maps(view: GridView, parts: Mapping[str, Any]) -> Image.Image:
     for panel, (name, table) in enumerate(tables.items()):
         values, left = table[np.arange(len(table)), greedy], _MARGIN + panel * width
         scale = np.abs(values).max()
-        pen.text((left, 2), f"{name}  ±{scale:.2g}", "black", _font())
+        pen.text((left, 2), f"{name}  ±{scale:.2g}", "black", font())
         pen.rectangle((left, _TITLE, left + columns * _CELL - 1, _TITLE + rows * _CELL - 1), _WALL)
         for cell, (row, column) in enumerate(np.argwhere(view.is_open)):
             x, y = left + column * _CELL, _TITLE + row * _CELL
@@ -64,7 +64,7 @@ def heat_map(matrix: Any) -> Image.Image:
         x, y = (column + 1) * _CELL, (row + 1) * _CELL
         pen.rectangle((x, y, x + _CELL - 1, y + _CELL - 1), _colour(value, 1.0), (225, 225, 225))
     for row in range(values.shape[0]):
-        pen.text((_CELL // 2, (row + 1.5) * _CELL), str(row), "black", _font(), "mm")
+        pen.text((_CELL // 2, (row + 1.5) * _CELL), str(row), "black", font(), "mm")
     for column in range(values.shape[1]):
-        pen.text(((column + 1.5) * _CELL, _CELL // 2), str(column), "black", _font(), "mm")
+        pen.text(((column + 1.5) * _CELL, _CELL // 2), str(column), "black", font(), "mm")
     return image

@@ -14,13 +14,15 @@ from sbq_torch.tasks.protocols import HasGridView
 
 from .events import EventLog
 from .pictures import heat_map, value_maps
+from .policy_picture import policy_picture
+from .policy_table import Chosen, policy_table
 
 
 class Recorder:
     """Writes one run. The checkpoint is the truth: eval.csv and the curves are cut back to it on resuming."""
 
-    def __init__(self, folder: RunFolder, config: dict[str, Any]) -> None:
-        self.folder, self._config = folder, config
+    def __init__(self, folder: RunFolder, config: dict[str, Any], factors: Chosen) -> None:
+        self.folder, self._config, self._factors = folder, config, factors
         self._stamp = self._stamps()
         self._pictured = -1
 
@@ -71,6 +73,10 @@ class Recorder:
                 self._events.picture(step, "maps/values", value_maps(view, parts))
             for tag, matrix in agent.heat_maps().items():
                 self._events.picture(step, tag, heat_map(matrix))
+            if table := policy_table(agent, env):
+                self._events.picture(step, "maps/policy", policy_picture(table, self._factors))
+                if final:
+                    table.save(self.folder.path)
 
     def save(self, agent: Agent, trainer: dict[str, Any], status: dict[str, Any]) -> None:
         self._events.flush()

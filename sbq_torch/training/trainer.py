@@ -23,7 +23,7 @@ from sbq_torch.settings.plain import first_difference
 from sbq_torch.storage.checkpoints import understanding
 from sbq_torch.storage.run_folder import RunFolder
 from sbq_torch.streams import derive_seed
-from sbq_torch.tasks.description import score_range_of
+from sbq_torch.tasks.description import heuristic_gap, score_range_of
 from sbq_torch.tasks.generators import own_globals
 from sbq_torch.tasks.journal import Resumed
 from sbq_torch.tasks.layers import episode_cap, layers
@@ -33,6 +33,7 @@ from .evaluation import Evaluation, can_score_exactly, check_pair
 from .examiner import EvalEnv, Examiner
 from .identity import SETTINGS, Preset, in_format_1, reconciled
 from .interrupts import Interrupted, deferring_interrupts, honour_interrupt
+from .policy_table import Chosen, factor_names, find_factors
 from .protocol import Protocol
 from .rollout import Rollout
 from .vector import VectorRollout
@@ -57,6 +58,7 @@ class Trainer:
     callbacks: functions of the trainer, called after each evaluation and several times a second. One that returns
         False ends the `train` call.
     checkpoint_seconds: the time between checkpoints. There is also one at the end, and on Ctrl-C.
+    picture_factors: the two factors, by name or number, over which the learned and optimal policies are drawn.
     preset: which preset the agent's settings came from, for the record. Studies give this.
     """
 
@@ -76,6 +78,7 @@ class Trainer:
         masks: bool | None = None,
         callbacks: Sequence[Callable[["Trainer"], bool | None]] = (),
         checkpoint_seconds: float = 15.0,
+        picture_factors: Chosen = None,
         preset: Preset = Preset(),  # noqa: B008
     ) -> None:
         check_pair(agent, env)
@@ -100,6 +103,7 @@ class Trainer:
         )
         self._open = [key for key, given in (("evaluation.exact", eval_exact), ("masks", masks)) if given is None]
         self._formerly = in_format_1(self._rollout.task, eval_max_steps is not None)
+        self._picture_factors = picture_factors and find_factors(factor_names(self._examiner.task), picture_factors)
         self._recorder: Recorder | None = None
         if run_dir is not None:
             self._open_folder(RunFolder(Path(run_dir)))
@@ -150,7 +154,11 @@ class Trainer:
             history.pop()  # it was there only to close a shorter run
         writing: Any = contextlib.nullcontext()
         if self._recorder:
-            notes = {"steps": last, "scores": score_range_of(self._examiner.task, self.protocol.max_steps)}
+            notes: dict[str, Any] = {
+                "steps": last,
+                "scores": score_range_of(self._examiner.task, self.protocol.max_steps),
+            }
+            notes["heuristic_gap"] = heuristic_gap(self._examiner.task)
             writing = self._recorder.writing(history, self._status(finished=False), notes)
         with deferring_interrupts(self._rollout.progress), writing:
             try:
@@ -186,6 +194,8 @@ class Trainer:
         if not self._evaluates or (self.history and self.history[-1]["step"] == self.steps):
             return
         row = self._examiner.row(self.protocol, with_q_error=self._recorder is not None)
+        if self.history:  # a run keeps the columns with which it began
+            row = {name: value for name, value in row.items() if name in self.history[0]}
         self.history.append({"step": self.steps} | row)
         if self._recorder:
             scalars = {f"eval/{_TAGS.get(name, name)}": value for name, value in row.items()} | self.agent.diagnostics()
@@ -214,7 +224,7 @@ class Trainer:
         from .recorder import Recorder  # TensorBoard is slow to import
 
         config = reconciled(self.config(), folder, self._preset)
-        self._recorder = Recorder(folder, config)
+        self._recorder = Recorder(folder, config, self._picture_factors)
         self._timing = self.protocol = Protocol(**config["evaluation"])
         self._rollout.masks.active &= config["masks"] or not self._masks
         self._masks = config["masks"]

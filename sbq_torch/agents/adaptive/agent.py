@@ -7,32 +7,25 @@ import numpy as np
 import torch
 from gymnasium import Space
 
-from sbq_torch.agents.rules import Rules
-from sbq_torch.agents.tabular.agent import TabularAgent
+from sbq_torch.agents import level
+from sbq_torch.agents.tabular.adapting import Adapting
+from sbq_torch.agents.tabular.greedy import tabular_rules
 from sbq_torch.errors import flag, number, whole
-from sbq_torch.exploration import acting_on
 from sbq_torch.schedules import Schedule, by_visits
 from sbq_torch.settings.declared import Setting
 from sbq_torch.spaces.factors import Factors
 
 from . import regrouping
-from .beliefs import COUNTERS, Beliefs, State, locate, q_values
+from .beliefs import COUNTERS, Beliefs, State, appraise, locate, q_values
 from .idle_factors import Merging
 from .rule import update
 from .trust import KINDS, LEVELS, Trust, estimate, trust_columns
 
 _LONG_HORIZON = 0.95
+_CURIOSITY = 1e-12  # large enough to show beside an initial value
 
 
-def _default_step_size(agent: TabularAgent) -> Schedule | None:
-    """Near a discount of 1, Q-learning's default stays large, and broadcasts would spread its noise.
-
-    This one falls sooner, and then slowly enough to converge at any discount.
-    """
-    return by_visits(1, 0.6, 4) if agent.gamma > _LONG_HORIZON else None
-
-
-class AdaptiveSBQ(TabularAgent):
+class AdaptiveSBQ(Adapting):
     """SBQ with a kernel that it learns from its own transitions.
 
     alpha: as for Q-learning, but by default by_visits(1, 0.6, 4) where gamma is above 0.95.
@@ -43,15 +36,14 @@ class AdaptiveSBQ(TabularAgent):
     merge_idle: treat states as one while they differ only in factors that seem to affect nothing.
     """
 
-    epsilon = TabularAgent.epsilon.with_default(0.05)
-    alpha = TabularAgent.alpha.with_default(None, _default_step_size)
+    epsilon = Adapting.epsilon.with_default(0.05)
     reach = Setting(96, whole, 0, 10**6)
     patience = Setting(100.0, number, 0, above=True)
     min_trust = Setting(0.8, number, 0, 1)
     hope = Setting(0.2, number, 0, 1)
     merge_idle = Setting(False, flag, fixed=True)
 
-    rules = Rules(acting_on(q_values), update, q_values, masks=True)
+    rules = tabular_rules(q_values, appraise, update)
     idle: torch.Tensor
     _locate = staticmethod(locate)
 
@@ -106,11 +98,19 @@ class AdaptiveSBQ(TabularAgent):
             has_masks=bool(len(arrays["has_masks"])),
             turn=arrays["turn"],
             shift=np.zeros((self.axes.size, 2), dtype=np.int64),
-            reach=self.reach,
+            reach=0 if table.noisy else self.reach,  # effects say little there, and their predictions mislead
             patience=self.patience,
             min_trust=self.min_trust,
             hope=self.hope,
+            curiosity=level.CURIOSITY if table.judges else _CURIOSITY,
         )
+
+    def _default_alpha(self) -> Schedule:
+        """Near a discount of 1, Q-learning's default stays large, and broadcasts would spread its noise.
+
+        This one falls sooner, and then slowly enough to converge at any discount.
+        """
+        return by_visits(1, 0.6, 4) if self.gamma > _LONG_HORIZON and not self.noisy else super()._default_alpha()
 
     def attend(self) -> None:
         super().attend()
@@ -120,6 +120,15 @@ class AdaptiveSBQ(TabularAgent):
             if (idle != state.merging.idle).any():
                 self._reserve(2 * len(self.seen))
                 regrouping.regroup(self._bound().value, idle)
+
+    def _lift(self, lift: level.Lift) -> None:
+        """It keeps rewards, from which broadcasts soon rebuild its values."""
+        tables = self.tables
+        tables.q[(tables.visits > 0) | (tables.weight > 0)] += lift.rate
+        tables.reward[tables.visits > 0] += lift.rate
+        tables.arrival[:] += lift.rate
+        tables.own_reward[tables.own_visits > 0] += lift.rate
+        regrouping.refresh_best(self._bound().value, np.arange(len(self.seen)))
 
     def diagnostics(self) -> dict[str, float]:
         means = self.trust.mean(dim=0)[:32].tolist()

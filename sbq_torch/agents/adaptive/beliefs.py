@@ -12,7 +12,6 @@ from sbq_torch.spaces.index import code_of, find_digits, insert, read_digits
 from .idle_factors import Merging
 from .trust import Trust
 
-CURIOSITY = 1e-12  # added to an untried pair's value, so that exploration is systematic until a reward is found
 COUNTERS = record_type("repeats revisits next_review", np.int64)
 
 
@@ -44,6 +43,7 @@ class State(NamedTuple):
     patience: float
     min_trust: float
     hope: float
+    curiosity: float  # added to an untried pair's value, so that exploration is systematic until a reward is found
 
 
 @inline
@@ -56,12 +56,18 @@ def _find_merged(agent: State) -> int:
 
 
 @inline
-def q_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
+def appraise(agent: State, obs: np.ndarray, out: np.ndarray) -> tuple[int, float]:
     read_digits(agent.table.directory, obs)
     row = _find_merged(agent)
     known = row >= 0 and agent.beliefs.in_use[row, 0]
     for action in range(len(out)):
         out[action] = agent.table.q[row, action] if known else agent.table.initial_value
+    return row if known else -1, agent.table.initial_value + agent.curiosity * known
+
+
+@inline
+def q_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
+    appraise(agent, obs, out)
 
 
 @outline
@@ -74,10 +80,10 @@ def rows_of(agent: State, obs: np.ndarray) -> tuple[int, int]:
     row = _find_merged(agent)
     row = row if row >= 0 else insert(table.directory, row)
     if not agent.beliefs.in_use[row, 0]:
-        agent.beliefs.in_use[row, 0], agent.beliefs.best[row, 0] = True, table.initial_value + CURIOSITY
+        agent.beliefs.in_use[row, 0], agent.beliefs.best[row, 0] = True, table.initial_value + agent.curiosity
         agent.beliefs.code[row, 0] = code_of(table.directory, table.directory.digits)
         for action in range(table.q.shape[1]):
-            table.q[row, action] = table.initial_value + CURIOSITY
+            table.q[row, action] = table.initial_value + agent.curiosity
     return own, row
 
 
@@ -112,7 +118,7 @@ def vote(agent: State, row: int, action: int, effect: int, reward: float) -> Non
 def find_best(agent: State, row: int) -> None:
     values, count = agent.table.q[row], len(agent.policy.values)
     best = largest_where(values, agent.beliefs.allowed[row], count) if agent.has_masks else largest(values, count)
-    agent.beliefs.best[row, 0] = best if best > -np.inf else agent.table.initial_value + CURIOSITY
+    agent.beliefs.best[row, 0] = best if best > -np.inf else agent.table.initial_value + agent.curiosity
 
 
 @inline

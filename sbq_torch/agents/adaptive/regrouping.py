@@ -10,7 +10,7 @@ import numpy as np
 from sbq_torch.jit import Packed
 from sbq_torch.spaces.index import rows_for_digits
 
-from .beliefs import CURIOSITY, State, fade
+from .beliefs import State, fade
 from .idle_factors import ENDED, SIZE_BITS, Evidence, idle_factors, redrawn_factors
 
 NEVER = 2**62
@@ -64,9 +64,13 @@ def regroup(agent: State, idle: np.ndarray) -> None:
     visits = agent.table.visits[members.grouped]
     beliefs.votes[members.grouped], beliefs.weight[members.grouped] = visits, fade(visits, agent.patience)
     beliefs.in_use[new[known]], beliefs.code[new, 0] = True, (states * ~idle) @ index.strides
-    allowed = beliefs.allowed[new] | ~beliefs.allowed[new].any(axis=1, keepdims=True)
-    beliefs.best[new, 0] = q[new].max(axis=1, where=allowed, initial=-np.inf)
+    refresh_best(agent, new)
     agent.merging.idle[:] = idle
+
+
+def refresh_best(agent: State, rows: np.ndarray) -> None:
+    allowed = agent.beliefs.allowed[rows] | ~agent.beliefs.allowed[rows].any(axis=1, keepdims=True)
+    agent.beliefs.best[rows, 0] = agent.table.q[rows].max(axis=1, where=allowed, initial=-np.inf)
 
 
 def _gather(agent: State, new: np.ndarray) -> _Members:
@@ -84,7 +88,7 @@ def _gather(agent: State, new: np.ndarray) -> _Members:
 
 def _start_values_afresh(agent: State, new: np.ndarray, members: _Members) -> None:
     """Values learned under a wrong merge are void, and broadcasts soon rebuild them."""
-    table, untried = agent.table, agent.table.initial_value + CURIOSITY
+    table, untried = agent.table, agent.table.initial_value + agent.curiosity
     onward = ~agent.merging.outcomes[members.own] & ENDED
     table.q[new] = untried
     table.q[members.grouped] = agent.beliefs.reward[members.grouped] + onward * table.gamma * untried

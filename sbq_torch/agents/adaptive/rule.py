@@ -16,11 +16,13 @@ import math
 
 import numpy as np
 
+from sbq_torch.agents.level import centred, in_units, learn_level
+from sbq_torch.agents.tabular.greedy import add_to_average
 from sbq_torch.agents.tabular.table import count_visit, finish_update
 from sbq_torch.exploration import allows, best_allowed
 from sbq_torch.jit import assume, inline, outline, unsigned
 
-from .beliefs import CURIOSITY, State, find_best, next_in_turn, rows_of, set_value, vote
+from .beliefs import State, find_best, next_in_turn, rows_of, set_value, vote
 from .effects import checksum, read_effect, shifted
 from .idle_factors import note_outcome, outcome_of
 from .trust import KINDS, focus, kernel, score
@@ -46,7 +48,7 @@ def _learn_trust(agent: State, source: int, action: int, effect: int, reward: fl
 @inline
 def _broadcast(agent: State, source: int, taken: int, effect: int, reward: float, moved: int, ended: bool) -> None:
     table, beliefs, factors = agent.table, agent.beliefs, len(agent.table.directory.digits)
-    untried_value = table.initial_value + CURIOSITY
+    untried_value = table.initial_value + agent.curiosity
     reliability = ((agent.counters[0].repeats + 1) / (agent.counters[0].revisits + 1)) ** _NOISE_POWER
     # A pair visited often has had its say, and speaks to fewer.
     reach = min(agent.reach, table.directory.used[0]) * agent.patience / (agent.patience + table.visits[source, taken])
@@ -100,8 +102,11 @@ def _learn_masks(agent: State, row: int, action: int, next_row: int, terminated:
 
 
 @inline
-def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: np.ndarray, terminated: bool) -> bool:
+def update(agent: State, obs: np.ndarray, action: int, paid: float, next_obs: np.ndarray, terminated: bool) -> bool:
     table, beliefs = agent.table, agent.beliefs
+    reward = centred(table.level, table.gamma, paid, terminated)
+    if table.level[0].ended:  # its lift adds the rate back to every reward
+        reward = paid - table.level[0].rate * (table.gamma < 1.0)
     assume(len(table.directory.digits) == len(obs))
     own, row = rows_of(agent, obs)
     next_own, next_row = rows_of(agent, next_obs)
@@ -112,13 +117,17 @@ def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: 
 
     alpha = count_visit(agent, row, action)
     if table.visits[row, action] == 1:
-        set_value(agent, row, action, table.q[row, action] - CURIOSITY)
+        set_value(agent, row, action, table.q[row, action] - agent.curiosity)
     future = 0.0 if terminated else best_allowed(agent.policy, table.q[next_row])
     error = reward + table.gamma * future - table.q[row, action]
+    if table.noisy:
+        error = learn_level(table.level, table.gamma, error, terminated)
     set_value(agent, row, action, table.q[row, action] + alpha * error)
+    if table.noisy:
+        add_to_average(table, row, table.q[row])
 
     moved, effect = read_effect(agent, own, next_own, action, terminated)
-    outcome = outcome_of(effect, reward, terminated)
+    outcome = outcome_of(effect, in_units(table.level, reward) if table.judges else reward, terminated)
     note_outcome(agent.merging, own, next_own, action, outcome, reward)
     vote(agent, row, action, effect, reward)
     kind = (checksum(0, outcome) >> 1) % KINDS
@@ -126,5 +135,5 @@ def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: 
         _learn_trust(agent, row, action, effect, reward, kind)
     focus(agent.trust, kind, table.directory.states[row], agent.merging.idle)
     _broadcast(agent, row, action, effect, reward, moved, terminated)
-    carry_on = finish_update(agent, obs, action, reward, next_obs, terminated, error)
+    carry_on = finish_update(agent, obs, action, paid, next_obs, terminated, error)
     return carry_on and agent.policy.steps[0] + 1 < agent.counters[0].next_review

@@ -131,6 +131,7 @@ class DQN(Agent):
         model.env, model.replay_buffer.rng = None, self.rng
         model.set_logger(Logger(None, []))
         self.model, self.networks, self.optimizer = model, model.policy, model.policy.optimizer
+        self._add_optional_buffer("tried", np.zeros(self.actions.count, dtype=bool))
         self._scale_images()
 
     def _scale_images(self) -> None:
@@ -149,6 +150,7 @@ class DQN(Agent):
     ) -> None:
         model, replay, steps = self.model, self.model.replay_buffer, self.steps + 1
         code = np.array([self.actions.code(action)])
+        self._arrays["tried"][code[0] : code[0] + 1] = True
         replay.note_mask(next_mask)
         replay.add(self.axes.vector(obs), self.axes.vector(next_obs), code, reward, terminated, [{}])
         model.gamma, model.num_timesteps, model._n_calls = self.gamma, steps, steps - 1
@@ -161,17 +163,25 @@ class DQN(Agent):
         network = self.networks.q_net
         return network.q_net(network.features_extractor.scaled(network.features_extractor.features(obs)))
 
+    def greedy_values(self, obs: Any) -> torch.Tensor:
+        """An action that has never been taken has had no gradient, so it ranks below the others."""
+        values, tried = self(obs), self.get_buffer("tried")
+        if tried.all() or not tried.any():
+            return values
+        tried = tried.to(values.device)
+        return torch.where(tried, values, values.detach().amin(dim=1, keepdim=True) - values.detach().abs().max() - 1)
+
     def evaluates_in_batches(self) -> bool:
         return self._greedy_on() is not None
 
     def _greedy_on(self) -> Callable[[Any], torch.Tensor] | None:
-        return None if overrides(self, DQN, "act") else self
+        return None if overrides(self, DQN, "act") else self.greedy_values
 
     def _act_rows(self, rows: np.ndarray, explore: bool, masks: np.ndarray | None) -> np.ndarray:
         if explore or self._greedy_on() is None:
             return super()._act_rows(rows, explore, masks)
         with torch.no_grad():
-            values = self(self.axes.batch(rows)).cpu().double().numpy()
+            values = self.greedy_values(self.axes.batch(rows)).cpu().double().numpy()
         return self.actions.batch((values if masks is None else np.where(masks, values, -np.inf)).argmax(axis=1))
 
     def diagnostics(self) -> dict[str, float]:

@@ -9,8 +9,9 @@ from gymnasium import Space
 
 from sbq_torch.agents import early, health
 from sbq_torch.agents.compiled import CompiledAgent
+from sbq_torch.agents.level import Lift, calls_for_restart, end_search, horizon, level_for, level_of, steady_level
 from sbq_torch.agents.rules import Rules
-from sbq_torch.errors import InputError, number, one_of, whole
+from sbq_torch.errors import InputError, flag, number, one_of, whole
 from sbq_torch.jit import Packed
 from sbq_torch.overriding import overrides
 from sbq_torch.schedules import linear
@@ -65,7 +66,9 @@ class QMeasure(CompiledAgent):
     store: "auto", "exact" (atoms) or "lattice".
     max_atoms: merge near atoms to stay within this many.
     kernel: in place of the Gaussian on states: `(x[m, axes], y[n, axes]) -> [m, n]`, in torch.
-    initial_value: where there is no data. By default, the value nearest 0 in the range of the targets so far.
+    initial_value: where there is no data. By default, the value nearest the level in the range of the targets so far.
+        The level comes from the first transitions, or is 0 if `bandwidth` or `step_sizes` is given.
+    needs_evidence: a greedy choice passes over the actions that have no data near, unless that is all of them.
     """
 
     epsilon = CompiledAgent.epsilon.with_default("linear(1.0, 0.03, 2000.0)")
@@ -80,6 +83,7 @@ class QMeasure(CompiledAgent):
     max_atoms: Setting[int | None] = Setting(None, whole, 2, fixed=True)
     kernel: Setting[Kernel | None] = Setting(None, _kernel, fixed=True)
     initial_value: Setting[float | None] = Setting(None, number, fixed=True)
+    needs_evidence = Setting(True, flag)
     sigma: torch.Tensor
 
     def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
@@ -95,10 +99,12 @@ class QMeasure(CompiledAgent):
         chosen = auto_bandwidth(axes, np.empty((0, axes.size)), self.bandwidth_scale)
         sigma = checked_bandwidth("bandwidth", self.bandwidth, axes.size) if given else chosen
         self.add_buffer("sigma", sigma, layout=given)
-        horizon = _SHARPENED_HORIZON if self.sharpen else UNDERFLOW
-        self._store = choose_store(self, on_actions.box if self.actions.continuous else None, horizon)
+        reach = _SHARPENED_HORIZON if self.sharpen else UNDERFLOW
+        self._store = choose_store(self, on_actions.box if self.actions.continuous else None, reach)
         self._measures_bandwidth = not given and not axes.discrete.all()
-        early.add_sample(self, on_actions.place_size, early.STEPS if self._measures_bandwidth else 0)
+        centres = self.initial_value is None and _may_depart(self)
+        self._add_optional_buffer("centring", steady_level()[: int(centres)])
+        early.add_sample(self, on_actions.place_size, early.STEPS if self._measures_bandwidth or centres else 0)
         layout = np.concatenate([[self.actions.count], on_actions.sigma, on_actions.box.ravel()])
         self.add_buffer("layout", layout, layout=True)
         self._start()
@@ -155,7 +161,10 @@ class QMeasure(CompiledAgent):
             gamma=self.gamma,
             sharpen=self.sharpen,
             initial_value=math.nan if self.initial_value is None else self.initial_value,
+            level=level_of(self),
+            needs_evidence=self.needs_evidence,
             memo=np.zeros(1, MEMO),
+            known=np.zeros(self.actions.count, dtype=bool),
             query=np.zeros(self.axes.size),
             values=np.zeros(self.actions.count),
             place=np.zeros(on_actions.place_size),
@@ -166,6 +175,8 @@ class QMeasure(CompiledAgent):
     def attend(self) -> None:
         state = self._bound().value
         state.memo[0].fresh = 0.0
+        if lift := end_search(self):
+            self._lift(state, lift)
         self._fold_scales(state)
         health.check_overflow(state.health, _ADVICE)
         if needs_next_block(state.steps, self.steps):
@@ -173,7 +184,14 @@ class QMeasure(CompiledAgent):
         if self._store.is_full(self) and self._measures_bandwidth and self.steps > early.STEPS:
             self._widen_bandwidth()
         self._store.attend(self)
-        self._review_bandwidth()
+        self._review()
+
+    def _lift(self, state: State, lift: Lift) -> None:
+        for weights in (self._arrays[name] for name in self._store.weight_buffers):
+            lift.apply(weights[..., NU], weights[..., MU] / units(state))
+        targets = self._arrays["running"][2:]  # the lowest and the highest
+        lift.apply(targets)
+        targets.sort()
 
     def _fold_scales(self, state: State) -> None:
         """Move the running scales into the weights before they underflow."""
@@ -185,14 +203,16 @@ class QMeasure(CompiledAgent):
             state.window.pending["weight"] *= running.nu_scale
             running.mu_scale = running.nu_scale = 1.0
 
-    def _review_bandwidth(self) -> None:
+    def _review(self) -> None:
         observations = early.observations_to_review(self)
         if observations is None:
             return
-        sigma = auto_bandwidth(self.axes, observations, self.bandwidth_scale)
-        if not np.array_equal(sigma, self.sigma):
+        sigma, sample = auto_bandwidth(self.axes, observations, self.bandwidth_scale), early.taken_so_far(self)
+        level = level_for(sample, sample.obs, sample.next_obs, self.gamma, False)[: len(self._arrays["centring"])]
+        if not np.array_equal(sigma, self.sigma) or (len(level) and calls_for_restart(level, self)):
             places, continuous = early.sample_of(self).actions, self.actions.continuous
             self._hold("sigma", sigma)
+            self._hold("centring", level)
             self._start()
             early.learn_again(self, places * self._kernel_on_actions.sigma if continuous else places[:, 0].astype(int))
         early.drop_if_complete(self)
@@ -216,6 +236,12 @@ class QMeasure(CompiledAgent):
     @property
     def store_in_use(self) -> str:
         return "lattice" if self._store.spread else "exact"
+
+    @property
+    def level(self) -> float:
+        """The value from which the targets in nu are measured."""
+        self._follow_buffers()
+        return float(level_of(self)[0].rate * horizon(self.gamma))
 
     def measures(self) -> Measures:
         """A copy of both measures. On a lattice, the atoms are its nodes."""
@@ -248,7 +274,7 @@ class QMeasure(CompiledAgent):
         rows, binding = self.axes.checked(obs), self._bound()
         peaks = self.actions.empty_codes(len(rows))
         for row, peak in zip(rows, peaks, strict=True):
-            binding.entry.value_rows(binding.state(), row[None], np.empty((1, 1)))
+            binding.entry.value_rows(binding.state(), row[None], np.empty((1, 1)), False)
             peak[:] = binding.value.search.best * self._kernel_on_actions.sigma
         return torch.from_numpy(peaks)
 
@@ -264,13 +290,13 @@ class QMeasure(CompiledAgent):
         sums = sums.new_tensor(state.mixing) @ sums if state.mixing.size else sums
         known = sums[..., MU] > NEGLIGIBLE
         ratio = sums[..., NU] / torch.where(known, sums[..., MU], 1.0) * units(state)
-        return torch.where(known, ratio, fallback(state)).to(self._result_like)
+        return (torch.where(known, ratio, fallback(state)) + self.level).to(self._result_like)
 
     # For the trainer and the tuner
 
     def check_values(self) -> None:
         super().check_values()
-        health.check_growth(self._arrays["health"], self.gamma, self.steps, self.initial_value or 0.0, _ADVICE)
+        health.check_growth(self._arrays["health"], self.gamma, self.steps, self.initial_value or self.level, _ADVICE)
 
     def diagnostics(self) -> dict[str, float]:
         return super().diagnostics() | {

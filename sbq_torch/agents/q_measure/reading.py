@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sbq_torch.exploration import acting_on, acts_at_random, best_allowed, largest_where
+from sbq_torch.agents.level import with_level
+from sbq_torch.exploration import acting_on, acts_at_random, best_allowed, demote, largest_where
 from sbq_torch.jit import inline, outline
 from sbq_torch.streams import uniform
 
 from .state import State, fallback, units
 from .store import MU, NEGLIGIBLE, NU
 from .supremum import height, supremum
+
+_NO_DATA = -1e300  # a height below all others
 
 
 class Reading(NamedTuple):
@@ -51,6 +54,7 @@ def _divide_sums(agent: State) -> None:
         mu, nu = (0.0, 0.0) if len(mixing) else (weights[action, MU], weights[action, NU])
         for other in range(len(mixing)):
             mu, nu = mu + mixing[action, other] * weights[other, MU], nu + mixing[action, other] * weights[other, NU]
+        agent.known[action] = mu > NEGLIGIBLE
         agent.values[action] = nu / mu * units(agent) if mu > NEGLIGIBLE else fallback(agent)
 
 
@@ -70,18 +74,36 @@ def finite_reading(read: Callable[..., None]) -> Reading:
         return values[action], values[action] == largest_where(values, allowed, len(values))
 
     @inline
-    def q_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
+    def stored(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
         look(agent, obs)
         for action in range(len(out)):
             out[action] = agent.values[action]
 
-    return Reading(best, appraise, q_values, acting_on(q_values))
+    @inline
+    def q_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
+        look(agent, obs)
+        for action in range(len(out)):
+            out[action] = with_level(agent.level, agent.gamma, agent.values[action])
+
+    @inline
+    def greedy_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
+        q_values(agent, obs, out)
+        if agent.needs_evidence:
+            demote(out, agent.known)
+
+    return Reading(best, appraise, q_values, acting_on(stored, greedy_values))
 
 
 @inline
 def _search_box(agent: State) -> None:
     best, flat = supremum(agent.search, agent.sums, fallback(agent) / units(agent))
     agent.memo[0].best, agent.memo[0].is_flat = best * units(agent), flat
+
+
+@inline
+def _has_data(agent: State) -> bool:
+    """At the best action found."""
+    return height(agent.sums, agent.search.best, agent.search.slope, _NO_DATA) > _NO_DATA
 
 
 def continuous_reading(read: Callable[..., None]) -> Reading:
@@ -105,7 +127,7 @@ def continuous_reading(read: Callable[..., None]) -> Reading:
 
     @inline
     def q_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
-        out[0] = best(agent, obs)
+        out[0] = with_level(agent.level, agent.gamma, best(agent, obs))
 
     @inline
     def act(agent: State, obs: np.ndarray, explore: bool) -> np.ndarray:
@@ -113,6 +135,9 @@ def continuous_reading(read: Callable[..., None]) -> Reading:
         if not at_random:
             look(agent, obs)
             at_random = agent.memo[0].is_flat > 0
+        if not explore and agent.needs_evidence and not _has_data(agent):
+            agent.memo[0].fresh = 0.0  # the search below is not the one that learning goes by
+            at_random = supremum(agent.search, agent.sums, _NO_DATA)[1]
         stream = agent.policy.stream if explore else agent.policy.greedy_stream
         for axis in range(len(agent.chosen)):
             low, high, margin = agent.action_box[0, axis], agent.action_box[1, axis], 0.5 * agent.whole_action[axis]

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from sbq_torch.agents import early, health
+from sbq_torch.agents.level import centred, learn_level
 from sbq_torch.agents.rules import Rules
 from sbq_torch.jit import inline
 
@@ -65,14 +66,14 @@ def _writing(deposit: Callable[..., bool]) -> Callable[..., bool]:
 
 @inline
 def _finish_update(agent: State, obs: np.ndarray, reward: float, next_obs: np.ndarray, terminated: bool) -> bool:
-    """Keep an early transition. Return False if the bandwidth, the step sizes or the scales need attention."""
+    """Keep an early transition. Return False if the bandwidth, the step sizes, scales or level need attention."""
     taken, running, carry_on = agent.policy.steps[0], agent.running[0], True
     if early.is_sampling(agent.early, agent.policy):
         for axis in range(len(agent.place)):
             agent.early.actions[taken, axis] = agent.place[axis]
         carry_on = early.keep(agent.early, agent.policy, obs, reward, next_obs, terminated)
     in_range = min(running.mu_scale, running.nu_scale) > SMALLEST_SCALE
-    return carry_on and in_range and not needs_next_block(agent.steps, taken + 1)
+    return carry_on and in_range and not agent.level[0].ended and not needs_next_block(agent.steps, taken + 1)
 
 
 @functools.cache
@@ -92,7 +93,10 @@ def make_rules(read: Callable[..., None], deposit: Callable[..., bool], continuo
         tied = agent.steps.kind == TIED
         has_room = tied or write(agent, pair, shrink_mu(agent, beta), 0.0, 0.0, 0.0)
         future = 0.0 if ended else supremum(agent, next_obs)
-        target, weight = form_target(agent, reward, future), shrink_nu(agent, alpha)
+        gain = centred(agent.level, agent.gamma, reward, ended) - agent.level[0].curiosity
+        target, weight = form_target(agent, gain, future), shrink_nu(agent, alpha)
+        if agent.level[0].noisy:
+            learn_level(agent.level, agent.gamma, target - estimate, ended)
         agent.atom[0].estimate = estimate
         has_room &= write(agent, pair, shrink_mu(agent, beta) if tied else 0.0, weight, target, agent.sharpen)
 

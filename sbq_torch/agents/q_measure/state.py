@@ -47,7 +47,10 @@ class State(NamedTuple):
     gamma: float
     sharpen: float
     initial_value: float  # NaN for the default
+    level: np.ndarray  # one record, from which the stored values are measured
+    needs_evidence: bool
     memo: np.ndarray  # scratch, like the rest: one record
+    known: np.ndarray  # by action: whether its value rests on any data
     query: np.ndarray
     values: np.ndarray
     place: np.ndarray

@@ -31,10 +31,15 @@ class Geometry(NamedTuple):
     patterns: np.ndarray  # [1 + excluded, parts]; the first matches every state
 
 
-def lacks_structure(metric: Any, factors: Factors) -> bool:
+def lacks_structure(metric: Any, labels: np.ndarray) -> bool:
     """Whether the metric has nothing to go by: one unordered factor, in which all states are equally far apart."""
-    bare = len(factors.sizes) == 1 and bool(factors.axes.discrete[0])
+    bare = len(labels) == 1 and bool(labels[0])
     return bare and isinstance(metric, Metric) and metric.kind in ("auto", "hamming") and metric.tables is None
+
+
+def is_plain(metric: Any) -> bool:
+    """Whether a metric is "auto", and says nothing of its own about which states are alike."""
+    return not names_levels(metric) and metric.kind == "auto" and metric.weights is None
 
 
 def names_levels(metric: Any) -> bool:
@@ -42,14 +47,14 @@ def names_levels(metric: Any) -> bool:
     return callable(metric) or metric.tables is not None or len(metric.excluded) > 0
 
 
-def build_geometry(metric: Any, factors: Factors, radius: float, fitted: np.ndarray) -> Geometry:
-    """`fitted` marks the factors whose cuts came from data."""
+def build_geometry(metric: Any, factors: Factors, radius: float, fitted: np.ndarray, labels: np.ndarray) -> Geometry:
+    """`fitted` marks the factors whose cuts came from data, and `labels` those whose levels have no order."""
     if callable(metric):
         parts, power = [((WHOLE_STATE, 1), _all_distances(metric, factors))], 1
         excluded = np.empty((0, len(factors.sizes)), dtype=np.int64)
     else:
         power = 2 if metric.kind == "euclidean" else 1
-        parts, excluded = _parts(metric, factors, radius, fitted), _patterns(metric, factors)
+        parts, excluded = _parts(metric, factors, radius, fitted, labels), _patterns(metric, factors)
     reach = radius**power + _TOLERANCE
     totals = np.zeros(1)
     for _, table in parts:
@@ -85,7 +90,7 @@ def _distinct(values: np.ndarray) -> np.ndarray:
 
 
 def _parts(
-    metric: Metric, factors: Factors, radius: float, fitted: np.ndarray
+    metric: Metric, factors: Factors, radius: float, fitted: np.ndarray, labels: np.ndarray
 ) -> list[tuple[tuple[int, int], np.ndarray]]:
     count = len(factors.sizes)
     weights = per_axis("the metric's weights", 1 if metric.weights is None else metric.weights, count)
@@ -94,7 +99,7 @@ def _parts(
         raise InputError(f"a metric needs weights of 0 or more, and any tables one per factor ({count})")
     exact, graded, entries = [], [], 0
     for axis, (size, weight) in enumerate(zip(factors.sizes, weights, strict=True)):
-        if weight == math.inf or lacks_structure(metric, factors):
+        if weight == math.inf or lacks_structure(metric, labels):
             equal = np.where(np.eye(_BRANCHES, dtype=bool), 0.0, math.inf)
             places = range(max(1, -(-(size - 1).bit_length() // (_BRANCHES.bit_length() - 1))))
             exact += [((axis, _BRANCHES**place), equal) for place in places]
@@ -105,7 +110,8 @@ def _parts(
                 f"the neighbourhood is too large at factor {axis}, which has {size:,} values: squared sizes may add "
                 f"up to {MAX_VALUES:,}**2; split the factor, or give it the weight inf (must be equal)"
             )
-        gaps = _gaps(metric.kind, factors, axis) if tables[axis] is None else float_array("a table", tables[axis])
+        kind = "hamming" if metric.kind == "auto" and labels[axis] else metric.kind
+        gaps = _gaps(kind, factors, axis) if tables[axis] is None else float_array("a table", tables[axis])
         _check_table(gaps, size, f"the metric's table for factor {axis}")
         gaps = gaps * weight if weight else np.zeros_like(gaps)
         if fitted[axis] and radius and metric.kind in ("manhattan", "euclidean"):
@@ -115,7 +121,7 @@ def _parts(
 
 
 def _gaps(kind: str, factors: Factors, axis: int) -> np.ndarray:
-    if kind == "hamming" or (kind == "auto" and factors.axes.discrete[axis]):
+    if kind == "hamming":
         return 1 - np.eye(factors.sizes[axis])
     positions = np.arange(float(factors.sizes[axis])) if kind == "auto" else factors.centres(axis)
     return np.abs(np.subtract.outer(positions, positions))

@@ -9,12 +9,15 @@
 
 QG is `q`, QK `kernel_q`, N `visits`, alphaK `kernel_alpha`, lambda `kernel_decay`, p `beta_power`, R `radius`.
 Only states seen have rows. Each keeps the total that it has `sent`, from which any other state's QK follows exactly.
+On a noisy task, by default, `tiles.py` adds a wider kernel to QK, and a term to Q that all of a state's actions share.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from sbq_torch.agents.level import centred, learn_level
+from sbq_torch.agents.tabular.greedy import add_to_average
 from sbq_torch.agents.tabular.table import Table, count_visit, finish_update
 from sbq_torch.exploration import Policy, best_allowed
 from sbq_torch.jit import inline, outline, prefetch, unsigned
@@ -22,6 +25,7 @@ from sbq_torch.schedules import Schedule, value_at
 from sbq_torch.spaces.index import find, insert
 
 from .neighbours import Graph, link, neighbours, search, total_weight
+from .tiles import Tiles, add_tiles, teach_tiles
 
 _ONE, _TWO, _THREE, _FOUR = map(unsigned, range(1, 5))
 
@@ -43,6 +47,7 @@ class State(NamedTuple):
     table: Table
     kernel: Kernel
     graph: Graph
+    tiles: Tiles
 
 
 @inline
@@ -51,9 +56,11 @@ def combined(table: Table, kernel: Kernel, row: int, action: int) -> float:
 
 
 @inline
-def combine(table: Table, kernel: Kernel, row: int, out: np.ndarray) -> None:
+def combine(agent: State, row: int, out: np.ndarray) -> float:
+    """Write a row's Q, and return the part of it that all actions share."""
     for action in range(len(out)):
-        out[action] = combined(table, kernel, row, action)
+        out[action] = combined(agent.table, agent.kernel, row, action)
+    return add_tiles(agent.tiles, agent.table.directory.states[row], out) if len(agent.tiles.rows) else 0.0
 
 
 @outline
@@ -68,15 +75,20 @@ def gather(kernel: Kernel, graph: Graph, found: int, out: np.ndarray) -> None:
 
 
 @inline
-def q_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
+def appraise(agent: State, obs: np.ndarray, out: np.ndarray) -> tuple[int, float]:
     table, kernel, graph = agent.table, agent.kernel, agent.graph
     row = find(table.directory, obs)
     if row >= 0:
-        combine(table, kernel, row, out)
-    else:
-        gather(kernel, graph, search(graph, table.directory, table.directory.digits), out)
-        for action in range(len(out)):
-            out[action] = table.initial_value + kernel.beta0 * out[action]
+        return row, table.initial_value + combine(agent, row, out)
+    gather(kernel, graph, search(graph, table.directory, table.directory.digits), out)
+    for action in range(len(out)):
+        out[action] = table.initial_value + kernel.beta0 * out[action]
+    return row, add_tiles(agent.tiles, table.directory.digits, out) if len(agent.tiles.rows) else table.initial_value
+
+
+@inline
+def q_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
+    appraise(agent, obs, out)
 
 
 @outline
@@ -112,6 +124,18 @@ def broadcast(kernel: Kernel, graph: Graph, entry: int, stop: int, action: int, 
         q[rows[rest], action] += amount * weights[ranks[rest]]
 
 
+@outline
+def _learn_on_noise(agent: State, row: int, action: int, target: float, terminated: bool) -> float:
+    """Move the level, the tiles and the state's averages. Return the TD error."""
+    table, values = agent.table, agent.policy.values
+    combine(agent, row, values)
+    error = learn_level(table.level, table.gamma, target - values[action], terminated)
+    if len(agent.tiles.rows):
+        teach_tiles(agent.tiles, action, error)
+    add_to_average(table, row, values)
+    return error
+
+
 @inline
 def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: np.ndarray, terminated: bool) -> bool:
     policy, table, kernel, graph = agent.policy, agent.table, agent.kernel, agent.graph
@@ -126,9 +150,13 @@ def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: 
         prefetch(table.visits[next_row])
         prefetch(kernel.sent[next_row])
         prefetch(graph.lists[next_row])
-        combine(table, kernel, next_row, policy.values)
+        combine(agent, next_row, policy.values)
         future = best_allowed(policy, policy.values)
-    error = reward + table.gamma * future - combined(table, kernel, row, action)
+    target = centred(table.level, table.gamma, reward, terminated) - table.level[0].curiosity + table.gamma * future
+    if table.noisy:
+        error = _learn_on_noise(agent, row, action, target, terminated)
+    else:
+        error = target - combined(table, kernel, row, action)
     table.q[row, action] += alpha * error
 
     amount = value_at(kernel.alpha, steps, visits) * kernel.share[row, 0] * error

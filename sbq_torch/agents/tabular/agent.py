@@ -10,17 +10,18 @@ import torch
 from gymnasium import Space
 
 from sbq_torch.agents import early, health
-from sbq_torch.agents.rules import Rules
-from sbq_torch.errors import InputError, number
-from sbq_torch.exploration import acting_on
+from sbq_torch.agents.hooks import draw_initial_value
+from sbq_torch.agents.level import horizon, level_of, steady_level
+from sbq_torch.errors import InputError, flag, number
 from sbq_torch.jit import Packed, inline, native
-from sbq_torch.schedules import Rate, as_schedule, by_visits, linear
+from sbq_torch.schedules import Rate, Schedule, as_schedule, by_visits, linear
 from sbq_torch.settings.declared import Setting
 from sbq_torch.spaces.axes import within
 from sbq_torch.spaces.index import find_rows
 
+from .greedy import tabular_rules
 from .rows import Rows
-from .table import State, Table, count_visit, q_values
+from .table import State, Table, appraise, count_visit, q_values
 
 _MAX_DELAY = 100.0
 
@@ -70,12 +71,14 @@ class TabularAgent(Rows):
     alpha: the step size; a number or a schedule. None is c / (c + N - 1) at a pair's visit N, where c is
         1 / (1 - gamma), at most 100. That meets the Robbins-Monro conditions, and starts at 1.
     initial_value: of every pair.
+    needs_evidence: a greedy choice passes over the actions about which nothing is known, unless that is all of them.
     bins: how Box axes are cut; see `Binning`.
     """
 
     alpha: Setting[Rate | None] = Setting(None, _step_size)
-    initial_value = Setting(0.0, number, fixed=True)
-    rules = Rules(acting_on(q_values), _no_update, q_values, masks=True)  # enough for a subclass written in Python
+    initial_value: Setting[Any] = Setting(0.0, number, fixed=True)
+    needs_evidence = Setting(True, flag)
+    rules = tabular_rules(q_values, appraise, _no_update)  # enough for a subclass written in Python
     visits: torch.Tensor
 
     def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
@@ -85,6 +88,10 @@ class TabularAgent(Rows):
         self.add_table("q", self.initial_value)
         self.add_table("visits", dtype=np.int32)
         self._add_optional_buffer("has_masks", np.zeros(0, dtype=bool))
+        self._add_optional_buffer("centring", steady_level()[:0])
+        for name in ("average", "search"):
+            self._add_optional_buffer(name, np.zeros((0, self.actions.count)))
+            self._fills[name] = 0.0
         self._start(self._binning.factors())
 
     def table(self) -> ValueTable:
@@ -97,7 +104,7 @@ class TabularAgent(Rows):
         firsts = np.sort(np.unique(digits, axis=0, return_index=True)[1])  # moved bins can give a state two rows
         observations = self.axes.batch(self._factors.observations(digits[firsts]))
         with torch.no_grad():
-            values = self(observations)
+            values = self.greedy_values(observations)
         visits = self.lookup("visits", observations).long().to(values.device)
         if len(self._arrays["has_masks"]):
             acted = visits.any(dim=1)
@@ -111,11 +118,11 @@ class TabularAgent(Rows):
 
     # For subclasses
 
-    def add_table(self, name: str, fill: float = 0.0, *, dtype: Any = float, columns: int | None = None) -> None:
+    def add_table(self, name: str, fill: float | None = 0.0, *, dtype: Any = float, columns: int | None = None) -> None:
         """Add a buffer that grows with the states seen. It has a column per action unless `columns` is given."""
         if name in self._arrays:
             raise InputError(f"every {type(self).__name__} has its own {name}; give your table another name")
-        self._fills[name] = fill
+        self._fills[name] = fill = fill or 0  # an `initial_value` may be None
         shape = len(self._arrays["states"]), columns or self.actions.count
         self.add_buffer(name, np.full(shape, fill, dtype=dtype), grows=True)
 
@@ -127,9 +134,9 @@ class TabularAgent(Rows):
 
     def row(self, obs: Any) -> int:
         """The row of an observation, which gets one now if it is new."""
-        binding = self._bound()
         if not self._rows_given_out:
-            self._rows_given_out = True
+            self._give_out_rows()
+        binding = self._bound()
         self.axes.write(obs, binding.obs)
         row, has_room = _row_finder(self._locate)(binding.calls[0])
         if row < 0:
@@ -149,18 +156,36 @@ class TabularAgent(Rows):
 
     def compiled_state(self) -> Any:
         """A `State`. A subclass that needs more gives its own NamedTuple these two fields too."""
-        alpha = self._setting_entries["alpha"].value or by_visits(1.0, 1.0, 1 / max(1 - self.gamma, 1 / _MAX_DELAY))
-        arrays, settings = self._arrays, (alpha, self.gamma, self.initial_value)
+        arrays, level = self._arrays, level_of(self)
         table = Table(
-            self._directory, arrays["q"], arrays["visits"], arrays["health"], early.sample_of(self), *settings
+            self._directory,
+            arrays["q"],
+            arrays["visits"],
+            arrays["health"],
+            early.sample_of(self),
+            alpha=self._setting_entries["alpha"].value or self._default_alpha(),
+            gamma=self.gamma,
+            initial_value=self.initial_value or 0.0,
+            level=level,
+            noisy=bool(level[0].noisy),
+            average=arrays["average"],
+            searches=bool(len(arrays["search"])),
+            search=arrays["search"],
+            judges=bool(len(arrays["centring"])),
+            needs_evidence=self.needs_evidence,
+            known=np.zeros(self.actions.count, dtype=bool),
         )
         return State(self._acting[0], table)
+
+    def _default_alpha(self) -> Schedule:
+        return by_visits(1.0, 1.0, 1 / max(1 - self.gamma, 1 / _MAX_DELAY))
 
     # For the trainer and the tuner
 
     def check_values(self) -> None:
         super().check_values()
-        health.check_growth(self._arrays["health"], self.gamma, self.steps, self.initial_value, self.divergence_advice)
+        start = (self.initial_value or 0.0) + level_of(self)[0].rate * horizon(self.gamma)
+        health.check_growth(self._arrays["health"], self.gamma, self.steps, start, self.divergence_advice)
 
     def diagnostics(self) -> dict[str, float]:
         visits = self.tables.visits[: len(self.seen)]
@@ -173,10 +198,10 @@ class TabularAgent(Rows):
     @classmethod
     def search_space(cls, trial: Any) -> dict[str, Any]:
         """Step size, exploration and initial value: the same ranges for every tabular agent."""
-        epsilon_end = trial.suggest_float("epsilon_end", 0.005, 0.3, log=True)
-        optimism = trial.suggest_categorical("optimism", [0, 1])
+        epsilon_end = trial.suggest_float("epsilon_end", 0.005, 0.5, log=True)
+        alpha = trial.suggest_float("alpha", 0.02, 1)
         return {
-            "alpha": by_visits(trial.suggest_float("alpha", 0.1, 1), 1, trial.suggest_float("delay", 1, 1e4, log=True)),
+            "alpha": by_visits(alpha, 1, trial.suggest_float("delay", 1, 1e4, log=True)),
             "epsilon": linear(1, epsilon_end, trial.suggest_float("epsilon_steps", 10, 1e5, log=True)),
-            "initial_value": trial.suggest_float("initial_value", 1e-3, 100, log=True) if optimism else 0.0,
+            "initial_value": draw_initial_value(trial),
         }

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from sbq_torch.agents.rules import Rules
-from sbq_torch.exploration import acting_on, best_allowed
+from sbq_torch.agents.level import centred, learn_level
+from sbq_torch.exploration import best_allowed
 from sbq_torch.jit import inline, prefetch
 from sbq_torch.spaces.index import find_or_insert
 
-from .agent import TabularAgent
-from .table import State, count_visit, finish_update, q_values
+from .adapting import Adapting
+from .greedy import add_to_average, tabular_rules
+from .table import State, appraise, count_visit, finish_update, q_values
 
 
 @inline
@@ -21,12 +22,17 @@ def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: 
         next_row = find_or_insert(table.directory, next_obs)
         prefetch(table.visits[next_row])
         future = best_allowed(agent.policy, table.q[next_row])
-    error = reward + table.gamma * future - table.q[row, action]
+    gain = centred(table.level, table.gamma, reward, terminated) - table.level[0].curiosity
+    error = gain + table.gamma * future - table.q[row, action]
+    if table.noisy:
+        error = learn_level(table.level, table.gamma, error, terminated)
     table.q[row, action] += alpha * error
+    if table.noisy:
+        add_to_average(table, row, table.q[row])
     return finish_update(agent, obs, action, reward, next_obs, terminated, error)
 
 
-class QLearning(TabularAgent):
-    """Tabular Q-learning. Its settings are those of `TabularAgent` and `Agent`."""
+class QLearning(Adapting):
+    """Tabular Q-learning. Its settings are those of `Adapting`, `TabularAgent` and `Agent`."""
 
-    rules = Rules(acting_on(q_values), update, q_values, masks=True)
+    rules = tabular_rules(q_values, appraise, update)

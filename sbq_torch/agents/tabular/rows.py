@@ -49,15 +49,20 @@ class Rows(CompiledAgent):
     def _locate(agent: Any, obs: np.ndarray) -> int:
         return find_or_insert(agent.table.directory, obs)
 
+    def _tables(self) -> dict[str, float]:
+        """The fills, by table. An optional one is in use only while it has rows."""
+        used = (name for name in self._fills if len(self._arrays[name]) or not self._roles[name].optional)
+        return {name: self._fills[name] for name in used}
+
     @functools.cached_property
     def _table_views(self) -> SimpleNamespace:
-        return SimpleNamespace(**{name: self._arrays[name] for name in self._fills})
+        return SimpleNamespace(**{name: self._arrays[name] for name in self._tables()})
 
     @functools.cached_property
     def _directory(self) -> Index:
         states, count = self._arrays["states"], self._arrays["state_count"]
         seen = states[: count[0]]
-        if {len(self._arrays[name]) for name in self._fills} != {len(states)} or len(seen) != count[0]:
+        if {len(self._arrays[name]) for name in self._tables()} != {len(states)} or len(seen) != count[0]:
             raise InputError("the agent's tables have different lengths; load a whole state_dict")
         if len(seen) and ((seen.min(axis=0) < 0).any() or (seen.max(axis=0) >= self._factors.sizes).any()):
             raise InputError("the agent's states buffer holds a state outside its observation space")
@@ -75,13 +80,13 @@ class Rows(CompiledAgent):
     def _reserve(self, more: int = 0) -> None:
         """Double the tables until they have room for this many more states."""
         while (index := self._directory).used[0] + more > index.row_limit and len(index.states) < self._most_rows():
-            for name, fill in self._fills.items():
+            for name, fill in self._tables().items():
                 self._resize(name, min(2 * len(index.states), self._most_rows()), fill)
 
     def attend(self) -> None:
         self._reserve()
         health.check_overflow(self._arrays["health"], self.divergence_advice)
-        self._review_bins()
+        self._review()
 
     # Bins
 
@@ -100,7 +105,7 @@ class Rows(CompiledAgent):
     def _start(self, factors: Factors) -> None:
         """Begin with nothing learned, on these factors."""
         rows = min(factors.states, max(_FIRST_ENTRIES // max(self.actions.count, self.axes.size), 4 * SPARE_ROWS))
-        for name, fill in self._fills.items():
+        for name, fill in self._tables().items():
             self._resize(name, 0)
             self._resize(name, rows + SPARE_ROWS * bool(self._binning.measured.any()), fill)
         self.add_buffer("state_count", np.zeros(1, dtype=np.int64))
@@ -108,17 +113,30 @@ class Rows(CompiledAgent):
         self._clear_env_buffers()
         self._use(factors)
 
-    def _review_bins(self) -> None:
+    def _review(self) -> None:
+        """Look at the early transitions, if it is time, and learn from them again if they call for another set-up."""
         observations = early.observations_to_review(self)
-        if observations is None or self.steps < _FIRST_REVIEW:
+        if observations is None:
             return
-        factors = self._binning.factors(observations)
-        if self._rows_given_out or overrides(self, CompiledAgent, "update"):
+        factors = self._factors if self.steps < _FIRST_REVIEW else self._binning.factors(observations)
+        moved = not np.array_equal(factors.layout(), self._factors.layout())
+        if moved and (self._rows_given_out or overrides(self, CompiledAgent, "update")):
             self._move_rows(factors, observations)
-        elif not np.array_equal(factors.layout(), self._factors.layout()):
-            self._start(factors)
-            early.learn_again(self, early.sample_of(self).actions[:, 0].astype(np.int64))
+            factors, moved = self._factors, False
+        if self._adapt(factors) or moved:
+            self._learn_again(factors)
         early.drop_if_complete(self)
+
+    def _adapt(self, factors: Factors) -> bool:
+        """Set up whatever else depends on the early transitions. Return whether learning must begin again."""
+        return False
+
+    def _learn_again(self, factors: Factors) -> None:
+        self._start(factors)
+        early.learn_again(self, early.sample_of(self).actions[:, 0].astype(np.int64))
+
+    def _give_out_rows(self) -> None:
+        self._rows_given_out = True
 
     def _move_rows(self, factors: Factors, sample: np.ndarray) -> None:
         """Change bins where a user's code has learned, which cannot be done again and may hold the numbers of rows.
@@ -146,12 +164,12 @@ class Rows(CompiledAgent):
             )
         steps[0] += 1
         if sampling:
-            self._review_bins()
+            self._review()
 
     def _check_state(self, theirs: dict[str, torch.Tensor], prefix: str) -> None:
         """Cuts that were fitted to data come with the state."""
         factors = self._factors
-        if "layout" in theirs and theirs.keys() >= self._fills.keys():
+        if "layout" in theirs and all(name in theirs or self._roles[name].optional for name in self._fills):
             factors = factors.with_layout(theirs["layout"].cpu().numpy(), self._binning.measured)
         moved = not np.array_equal(factors.layout(), self._factors.layout())
         same_actions = moved and theirs["q"].shape[1:] == self.q.shape[1:]

@@ -11,6 +11,8 @@ from sbq_torch.jit import inline
 from sbq_torch.schedules import Schedule, value_at
 from sbq_torch.spaces.index import Index, find
 
+from .search import is_searching, note_step
+
 _MAX_VISITS = 2**31 - 1  # counts stop here; wider ones would crowd the cache
 
 
@@ -23,6 +25,14 @@ class Table(NamedTuple):
     alpha: Schedule
     gamma: float
     initial_value: float
+    level: np.ndarray  # one record, from which the values in the tables are measured
+    noisy: bool
+    average: np.ndarray  # on a noisy task: each state's values, averaged over its visits
+    searches: bool
+    search: np.ndarray  # see `search.py`
+    judges: bool  # whether `forward` gives the greedy values
+    needs_evidence: bool
+    known: np.ndarray  # scratch, by action
 
 
 class State(NamedTuple):
@@ -40,6 +50,13 @@ def q_values(agent: Any, obs: np.ndarray, out: np.ndarray) -> None:
 
 
 @inline
+def appraise(agent: Any, obs: np.ndarray, out: np.ndarray) -> tuple[int, float]:
+    """`q_values`. Also return the state's row, and the value there of an action about which nothing is known."""
+    q_values(agent, obs, out)
+    return find(agent.table.directory, obs), agent.table.initial_value
+
+
+@inline
 def count_visit(agent: Any, row: int, action: int) -> float:
     """Count a visit to a pair, and return its step size."""
     visits = agent.table.visits
@@ -49,9 +66,9 @@ def count_visit(agent: Any, row: int, action: int) -> float:
 
 @inline
 def sample(agent: Any, obs: np.ndarray, action: int, reward: float, next_obs: np.ndarray, terminated: bool) -> bool:
-    """Keep an early transition, while bins are being fitted to the data. False asks for `attend`."""
+    """Keep an early transition, while the agent is being fitted to the task. False asks for `attend`."""
     early = agent.table.early
-    if not (agent.table.directory.binned and is_sampling(early, agent.policy)):
+    if not is_sampling(early, agent.policy):
         return True
     early.actions[agent.policy.steps[0], 0] = action
     return keep(early, agent.policy, obs, reward, next_obs, terminated)
@@ -64,4 +81,7 @@ def finish_update(
     """What a tabular `update` returns, given its own arguments and its TD error: False if `attend` is needed."""
     table, carry_on = agent.table, sample(agent, obs, action, reward, next_obs, terminated)
     has_room = table.directory.used[0] <= table.directory.row_limit
+    if is_searching(agent):
+        note_step(agent, obs, action, next_obs, terminated)
+    carry_on &= not (terminated and table.level[0].ended)
     return health.record(table.health, reward, error) and has_room and carry_on

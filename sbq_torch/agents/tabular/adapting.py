@@ -1,0 +1,91 @@
+"""The built-in tabular agents, which take their level of values and their step sizes from the task."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from sbq_torch.agents import early
+from sbq_torch.agents.compiled import CompiledAgent
+from sbq_torch.agents.level import Lift, calls_for_restart, end_search, horizon, level_for, level_of, steady_level
+from sbq_torch.overriding import overrides
+from sbq_torch.schedules import Schedule, by_visits
+from sbq_torch.spaces.factors import Factors
+
+from .agent import TabularAgent
+
+
+class Adapting(TabularAgent):
+    """initial_value: None takes the level of values, and the defaults for noise, from the first transitions."""
+
+    initial_value = TabularAgent.initial_value.with_default(None)
+
+    def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
+        if self.initial_value is None and self._may_adapt():
+            self._hold("centring", steady_level())
+            early.add_sample(self, 1, early.STEPS)
+
+    def _may_adapt(self) -> bool:
+        """A user's own compiled rule knows nothing of a level."""
+        return self.rules.update.__module__.startswith("sbq_torch.")
+
+    @property
+    def noisy(self) -> bool:
+        """Whether the task has been judged noisy, so that the agent takes small steps and acts on averages."""
+        self._follow_buffers()
+        return bool(level_of(self)[0].noisy)
+
+    @property
+    def level(self) -> float:
+        """The value from which those in `q` are measured."""
+        self._follow_buffers()
+        return float(level_of(self)[0].rate * horizon(self.gamma))
+
+    def _default_alpha(self) -> Schedule:
+        return by_visits(0.8, 0.75, 12) if self.noisy else super()._default_alpha()
+
+    def attend(self) -> None:
+        lift = end_search(self)
+        if lift and self.noisy:  # there is a goal, and only optimism leads to it again and again
+            self._take_level(steady_level(has_ended=True))
+            self._start(self._factors)
+        elif lift:
+            self._lift(lift)
+        super().attend()
+
+    def _lift(self, lift: Lift) -> None:
+        lift.apply(self.tables.q)
+
+    def _adapt(self, factors: Factors) -> bool:
+        if not len(self._arrays["centring"]):
+            return False
+        sample = early.taken_so_far(self)
+        level = level_for(sample, factors.digits(sample.obs), factors.digits(sample.next_obs), self.gamma, True)
+        if not calls_for_restart(level, self):
+            return False
+        self._take_level(level)
+        if self.noisy:
+            self._adapt_to_noise(sample, factors)
+        return True
+
+    def _adapt_to_noise(self, sample: early.Early, factors: Factors) -> None:
+        """For what a subclass does on a noisy task."""
+
+    def _take_level(self, level: np.ndarray) -> None:
+        self._hold("centring", level)
+        record = level_of(self)[0]
+        for name, used in {"average": record.noisy, "search": record.steers}.items():
+            self._hold(name, np.zeros((int(used), self.actions.count)))  # `_start` gives it its rows
+
+    def _give_out_rows(self) -> None:
+        """A subclass that updates the tables itself takes them for the values, as in the textbook."""
+        is_early = self.steps < len(self._arrays["early_rewards"])
+        if is_early and len(self._arrays["centring"]) and overrides(self, CompiledAgent, "update"):
+            self._take_level(steady_level()[:0])
+            if self.steps:
+                self._learn_again(self._factors)
+        super()._give_out_rows()
+
+    def diagnostics(self) -> dict[str, float]:
+        return super().diagnostics() | ({"train/level": self.level} if len(self._arrays["centring"]) else {})
