@@ -36,7 +36,11 @@ def continuing_task(kind, seed):
 @pytest.mark.parametrize("kind", ["noisy", "steered", "certain", "usual"])
 @pytest.mark.parametrize("cls", ADAPTING)
 @settings(max_examples=4, phases=[Phase.generate])
-@given(seed=st.integers(0, 1000), shift=st.integers(-9999, 9999).map(lambda tenths: tenths / 10), scale=st.floats(1e-3, 1e3))
+@given(
+    seed=st.integers(0, 1000),
+    shift=st.integers(-9999, 9999).map(lambda tenths: tenths / 10),
+    scale=st.floats(1e-3, 1e3),
+)
 def test_the_level_and_unit_of_rewards_do_not_change_what_is_learned(cls, kind, seed, shift, scale):
     chances, rewards = continuing_task(kind, seed)
     found = []

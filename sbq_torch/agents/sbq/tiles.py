@@ -24,10 +24,10 @@ Tiling = list[tuple[int, int, int]]  # (factor, width, shift)
 _SINGLE_WIDTHS, _JOINT_WIDTHS, _SPREAD_UNITS = (3, 8), (3, 6), 8
 _JOINT_FACTORS, _JOINT_TILINGS = 4, 8
 _ENTRIES, _FEWEST_ROWS = 2**17, 256  # of a tiling, beyond which its tiles are hashed
-# Step sizes, added up over the tilings of one kind. Each falls as 1 / sqrt(1 + visits / its delay).
-_SINGLE_STEPS, _JOINT_STEPS = (0.75, 0.28), (0.15, 0.15)  # shared, and by action
-_SHARED_DELAY, _SINGLE_DELAY, _JOINT_DELAY = 30.0, 11.0, 1.0
-_MATURE = 14.0  # the visits at which a place's errors count half towards the differences between actions
+# Step sizes, added up over the tilings of single factors and over the joint ones, and the delays of their fall.
+_SHARED_STEPS, _SHARED_DELAY = (0.75, 0.15), 30.0
+_ACTION_STEPS, _ACTION_DELAYS, _TRIES_DELAY = (0.28, 0.15), (0.3, 1.0), 11.0
+_MATURE = 14.0  # the visits from which a tile says anything about the differences between actions
 
 
 class Layout(NamedTuple):
@@ -83,7 +83,7 @@ def lay_tiles(sizes: list[int], units: np.ndarray, actions: int) -> Layout:
 @outline
 def add_tiles(tiles: Tiles, digits: np.ndarray, values: np.ndarray) -> float:
     """Add a state's tiles to its values, and return the part that its actions share."""
-    parts, rows, shared = tiles.layout.parts, tiles.rows, 0.0
+    parts, rows, shared, familiar = tiles.layout.parts, tiles.rows, 0.0, True
     for tiling in range(len(rows)):
         rows[tiling] = 0
     for part in range(len(parts)):
@@ -93,11 +93,19 @@ def add_tiles(tiles: Tiles, digits: np.ndarray, values: np.ndarray) -> float:
         row, count = rows[tiling], unsigned(tiles.layout.tilings[tiling, ROWS])
         rows[tiling] = row = (row if row < count else row % count) + unsigned(tiles.layout.tilings[tiling, FIRST_ROW])
         shared += tiles.table[row, SHARED]
+        familiar &= tiling >= tiles.layout.singles or tiles.table[row, VISITS] >= _MATURE
+    # At a level that has hardly been seen, a guess could hold the task there for ever, as chance would not.
+    for row in rows[: len(rows) * familiar]:
         for action in range(len(values)):
             values[action] += tiles.table[row, FIRST_ACTION + action]
     for action in range(len(values)):
         values[action] += shared
     return shared
+
+
+@inline
+def _falling(visits: float, delay: float) -> float:
+    return 1.0 / math.sqrt(1.0 + visits / delay)
 
 
 @inline
@@ -107,15 +115,14 @@ def teach_tiles(tiles: Tiles, action: int, error: float) -> None:
     for row in tiles.rows:
         fewest = min(fewest, table[row, VISITS] + 1.0)
     advantage = error * fewest / (fewest + _MATURE)  # in a new place, an error says little about the action
-    # A single factor's rare levels do not get larger steps by action, or the noise there would decide far and wide.
-    single_step = _SINGLE_STEPS[1] / singles / math.sqrt(1.0 + tiles.tries[action] / _SINGLE_DELAY)
-    joints = len(tiles.rows) - singles
+    # The busy tiles of single factors must hold firm rules, which then carry over to places that are seldom seen.
+    least = _falling(tiles.tries[action], _TRIES_DELAY)
     for tiling, row in enumerate(tiles.rows):
-        visits, shared_step, action_step = table[row, VISITS], _SINGLE_STEPS[0] / singles, single_step
-        if tiling >= singles:
-            shared_step = _JOINT_STEPS[0] / joints
-            action_step = _JOINT_STEPS[1] / joints / math.sqrt(1.0 + visits / len(tiles.tries) / _JOINT_DELAY)
-        table[row, SHARED] += shared_step * error / math.sqrt(1.0 + visits / _SHARED_DELAY)
-        table[row, FIRST_ACTION + action] += action_step * advantage
+        visits, joint = table[row, VISITS], tiling >= singles
+        share = 1.0 / (len(tiles.rows) - singles if joint else singles)
+        by_action = _falling(visits / len(tiles.tries), _ACTION_DELAYS[int(joint)])
+        by_action = _ACTION_STEPS[int(joint)] * (by_action if joint else max(by_action, least))
+        table[row, SHARED] += share * _SHARED_STEPS[int(joint)] * _falling(visits, _SHARED_DELAY) * error
+        table[row, FIRST_ACTION + action] += share * by_action * advantage
         table[row, VISITS] = visits + 1.0
     tiles.tries[action] += 1.0
