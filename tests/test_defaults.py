@@ -56,14 +56,27 @@ def test_the_level_and_unit_of_rewards_do_not_change_what_is_learned(cls, kind, 
 @pytest.mark.parametrize("cls", [QLearning, SBQ])
 def test_a_search_at_a_constant_cost_is_the_textbooks(cls):
     """Until the goal is found, there is nothing to show what a step costs. Then all is as if it had been known."""
-    chances = np.eye(40)[np.column_stack([np.maximum(np.arange(40) - 3, 0), np.minimum(np.arange(40) + 1, 39)])]
-    chances[39] = 0
-    env = TableEnv.from_arrays(chances, np.full(40, -1.0), factors=(1, 40), max_steps=200)
+    chances = np.eye(100)[np.column_stack([np.arange(-3, 97).clip(0), np.arange(1, 101).clip(0, 99)])]
+    chances[99] = 0
+    env = TableEnv.from_arrays(chances, np.full(100, -1.0), factors=(1, 100), max_steps=2000)
     ours, textbook = (Trainer(build(cls, env, epsilon=0.05, **more), env) for more in ({}, {"initial_value": 0}))
-    assert ours.train(30).agent.level == pytest.approx(-100) and ours.train(20_000).agent.level == 0
-    states = all_states((1, 39))
-    assert env.finite_model().greedy_return(ours.agent) == -39
-    np.testing.assert_allclose(ours.agent(states).amax(1), textbook.train(20_030).agent(states).amax(1), 0, 1e-9)
+    assert ours.train(600).agent.level == pytest.approx(-100)
+    while ours.agent.level:
+        ours.train(100)
+    values = [side.train(ours.steps - side.steps).agent.lookup("q", all_states((1, 99))) for side in (ours, textbook)]
+    assert values[1].min() < -5
+    np.testing.assert_allclose(*values, 0, 1e-9)
+
+
+@pytest.mark.parametrize("cls", ADAPTING)
+def test_a_late_first_termination_keeps_what_was_learned(cls):
+    states, actions = all_states((5, 1))[np.arange(20_001) % 5], np.arange(20_000) // 5 % 2
+    log = states[:-1], actions, actions, states[1:], np.zeros(20_000, dtype=bool)
+    agent = cls(spaces.MultiDiscrete([6, 1]), spaces.Discrete(2), gamma=0.9).fit(*log)
+    agent.update([5, 0], 0, 1.0, [5, 0], True)
+    agent.check_values()
+    assert agent.level == 0
+    np.testing.assert_allclose(agent(states[:5]), [[9, 10]] * 5, atol=0.15)
 
 
 @pytest.mark.parametrize("cls", TABULAR)
@@ -127,6 +140,14 @@ def test_a_subclass_that_writes_the_tables_sees_true_values():
     env = sbq_envs.make("perishable")
     ours, textbook = (Trainer(build(Halving, env, **more), env).train(600).agent for more in ({}, {"initial_value": 0}))
     assert ours.level == 0 and torch.equal(ours.q, textbook.q)
+
+
+def test_a_table_may_be_filled_before_learning():
+    agent = QLearning(GRID, THREE)
+    row = agent.row([2, 3])
+    agent.tables.q[row] = [1, 5, 2]
+    agent.update([0, 0], 0, -1.0, [0, 1], False)
+    assert agent.row([2, 3]) == row and agent([[2, 3]]).tolist() == [[1, 5, 2]]
 
 
 # Evidence

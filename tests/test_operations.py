@@ -156,6 +156,14 @@ def test_the_gap_is_the_cost_over_the_optimal_cost_less_one():
     assert sampled["reward_per_step"] == sampled["mean_return"] / 200
 
 
+def test_an_optimum_of_zero_has_no_gap():
+    chances = np.random.default_rng(0).dirichlet(np.ones(30), (30, 2))
+    chances[29, 0], costs = np.eye(30)[29], np.arange(60.0).reshape(30, 2) - 58
+    env = sbq_envs.TableEnv.from_arrays(chances, -np.abs(costs))
+    row = Trainer(build(RandomAgent, env), env, eval_every=1).train(1).history[-1]
+    assert env.finite_model().optimal_average() == 0 > row["reward_per_step"] and "gap_percent" not in row
+
+
 def test_only_a_continuing_task_has_a_reward_per_step():
     def columns(env):
         return Trainer(build(RandomAgent, env), env, eval_every=1, eval_episodes=1).train(1).history[-1]
@@ -188,5 +196,6 @@ def test_a_study_reports_gaps_and_draws_policies(workspace, capsys):
     assert page.read_text() != before
     assert sbq("report out --factors age1 2") == 2 and "did you mean 'age 1'" in capsys.readouterr().err
     assert sbq(f"eval {folder}") == 0 and "% short of the optimum" in capsys.readouterr().out
+    assert sbq("tune --env taxi --agent q-learning --target 5%") == 2 and "has no gap" in capsys.readouterr().err
     (folder / "policy.npz").write_bytes(b"PK")
     assert sbq("report out") == 2 and "policy.npz is damaged" in capsys.readouterr().err

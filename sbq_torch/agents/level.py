@@ -78,31 +78,34 @@ def calls_for_restart(found: np.ndarray, agent: Any) -> bool:
     return bool(new.noisy or old.noisy or (new.rate, new.margin) != (old.rate, old.margin))
 
 
-@inline
-def _rescaling(rate: float, margin: float) -> float:
-    """The best step was charged `margin`, and should have been charged its cost. Real rewards are never enlarged."""
-    factor = max(margin - rate, CURIOSITY) / margin
-    return factor if margin == CURIOSITY else min(factor, 1.0)
-
-
 class Lift(NamedTuple):
-    """How a steady task's stored values change when its first episode terminates, and the level goes to 0."""
+    """What keeps a steady task's stored values in step when its first episode terminates, and the level goes to 0.
+
+    They become what a start from 0 would have given: near 0 where little has been learned, and true where much has.
+    """
 
     rate: float  # that was taken from each reward
     margin: float
+    horizon: float
 
-    def apply(self, stored: np.ndarray, weights: Any = 1.0) -> None:
-        only_curiosity = np.abs(stored) < _NEGLIGIBLE * CURIOSITY * weights
-        stored[only_curiosity | (self.margin > CURIOSITY)] *= _rescaling(self.rate, self.margin)
+    def charge(self, stored: np.ndarray, weights: Any = 1.0) -> None:
+        """Where each step was charged only curiosity, charge its cost. Elsewhere, too little is merely optimistic."""
+        if self.rate < 0 and self.margin == CURIOSITY:
+            stored[np.abs(stored) < _NEGLIGIBLE * CURIOSITY * weights] *= -self.rate / CURIOSITY
+
+    def credit(self, stored: np.ndarray, weights: Any = 1.0) -> None:
+        """A level above 0 goes into each value, as far as the margin shows that it has been learned."""
+        if self.rate > 0:
+            stored += self.rate * np.minimum(np.abs(stored) / self.margin, self.horizon * weights)
 
 
 def end_search(agent: Any) -> Lift | None:
-    """After a first termination, move the level to 0."""
+    """After a first termination, move a steady task's level to 0."""
     record = level_of(agent)[0]
     if not record.ended:
         return None
-    lift = Lift(float(record.rate) * (agent.gamma < 1), float(record.margin))
-    record.rate = record.margin = record.ended = 0.0
+    lift = Lift(float(record.rate) * (agent.gamma < 1), float(record.margin), horizon(agent.gamma))
+    record.rate, record.margin, record.ended = record.rate * record.noisy, 0.0, 0.0
     return lift
 
 
@@ -120,7 +123,8 @@ def centred(level: np.ndarray, gamma: float, reward: float, terminated: bool) ->
         return reward - record.rate * (gamma < 1.0)
     if record.margin:
         record.ended = 1.0
-        return reward / _rescaling(record.rate * (gamma < 1.0), record.margin)  # which the lift is about to undo
+        about_to_be_charged = record.rate < 0.0 and record.margin == CURIOSITY and gamma < 1.0
+        return reward * CURIOSITY / -record.rate if about_to_be_charged else reward
     return reward - record.rate * horizon(gamma)
 
 

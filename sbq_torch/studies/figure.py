@@ -55,6 +55,8 @@ def learning_curves(groups: list[Group], smoothing: int = 1, target: float | Non
             levels = {"heuristic": here[0].heuristic_gap}
             axes.set_ylabel("gap to the optimum, %")
             axes.set_yscale("symlog", linthresh=1)
+            gaps: Any = [group.curves.gaps.ravel() for group in here if group.curves.gaps is not None]
+            axes.set_ylim(np.concatenate(gaps).min(initial=0), 1.5 * np.concatenate(gaps).max(initial=1))
             axes.yaxis.set_major_formatter("{x:g}")
         for name, level in (levels | {"target": target if by_gap == isinstance(target, Gap) else None}).items():
             if level is not None:

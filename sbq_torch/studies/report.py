@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from sbq_torch.errors import whole
+from sbq_torch.errors import InputError, whole
 from sbq_torch.storage.files import csv_text, replacing, write_text
 from sbq_torch.training.policy_picture import policy_picture
 from sbq_torch.training.policy_table import Chosen, read_policy_table
@@ -102,13 +102,18 @@ def write_report(
 
 
 def _policy_pictures(results: Results, factors: Chosen) -> dict[str, str]:
-    """Of each group's first run, as base64 PNG by caption."""
-    pictures = {}
+    """Of each group's first run, as base64 PNG by caption. A task that lacks the factors is drawn over its own."""
+    pictures, faults = {}, []
     for group in results.groups:
         if table := read_policy_table(group.first_run):
-            png = io.BytesIO()
-            policy_picture(table, factors).save(png, "PNG")
+            try:
+                picture = policy_picture(table, factors)
+            except InputError as fault:
+                picture, faults = policy_picture(table), [*faults, fault]
+            picture.save(png := io.BytesIO(), "PNG")
             pictures[f"{group.env}, {group.agent}, seed {group.seeds[0]}"] = base64.b64encode(png.getvalue()).decode()
+    if faults and len(faults) == len(pictures):
+        raise faults[0]
     return pictures
 
 

@@ -207,6 +207,8 @@ def tune(
         with run.training() as trainer:  # both of these refuse bad input now
             run.agent_class.search_space(_new_study(0).ask())
             gammas[run.env, run.label] = trainer.agent.gamma
+        if isinstance(target, Gap) and not ((model := model_of(run.make_env())) and model.continuing):
+            raise InputError(f"{run.env} has no gap, which needs a continuing task with a model; give a return instead")
         by_search.setdefault(("shared" if shared else run.env, run.label), []).append(run)
     searches = []
     for key, runs in by_search.items():

@@ -103,12 +103,18 @@ def optimal_average(problem: Problem, start: np.ndarray, reachable: np.ndarray) 
         # The best average, and the greedy policy's, lie between the least and the largest residual (Odoni 1969).
         low, high = residual[reachable].min(), residual[reachable].max()
         if high - low <= long_run.TOLERANCE * np.abs(improver.reward[reachable]).max():
-            return float(low + high) / 2, improver.q
+            return _unless_rounding((low + high) / 2, improver.reward[reachable]), improver.q
         improver.evaluate(residual)
     # The best average may differ between states. Near enough to 1, a discount's best policy attains it in all.
     q = _iterate_policies(problem, _ALMOST_1, improver.policy)
     reward, onward = problem.following(q.argmax(axis=1))
-    return long_run.average_reward(start[reachable], onward[reachable][:, reachable], reward[reachable]), q
+    average = long_run.average_reward(start[reachable], onward[reachable][:, reachable], reward[reachable])
+    return _unless_rounding(average, reward[reachable]), q
+
+
+def _unless_rounding(average: float, rewards: np.ndarray) -> float:
+    """Gaps are shares of the optimum, so one of 0 must be exact."""
+    return float(average) if abs(average) > long_run.TOLERANCE * np.abs(rewards).max() else 0.0
 
 
 def _iterate_policies(problem: Problem, gamma: float, policy: np.ndarray) -> np.ndarray:

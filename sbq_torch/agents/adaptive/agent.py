@@ -124,7 +124,8 @@ class AdaptiveSBQ(Adapting):
     def _lift(self, lift: level.Lift) -> None:
         """It keeps rewards, from which broadcasts soon rebuild its values."""
         tables = self.tables
-        tables.q[(tables.visits > 0) | (tables.weight > 0)] += lift.rate
+        lift.credit(tables.q)
+        tables.q[(tables.visits > 0) | (tables.weight > 0)] += min(lift.rate, 0.0)
         tables.reward[tables.visits > 0] += lift.rate
         tables.arrival[:] += lift.rate
         tables.own_reward[tables.own_visits > 0] += lift.rate

@@ -187,11 +187,12 @@ class QMeasure(CompiledAgent):
         self._review()
 
     def _lift(self, state: State, lift: Lift) -> None:
-        for weights in (self._arrays[name] for name in self._store.weight_buffers):
-            lift.apply(weights[..., NU], weights[..., MU] / units(state))
         targets = self._arrays["running"][2:]  # the lowest and the highest
-        lift.apply(targets)
-        targets.sort()
+        for weights in (self._arrays[name] for name in self._store.weight_buffers):
+            for change in (lift.charge, lift.credit):
+                change(weights[..., NU], weights[..., MU] / units(state))
+        lift.charge(targets)
+        targets[:] = targets.min(), targets.max() + max(lift.rate, 0.0) * lift.horizon
 
     def _fold_scales(self, state: State) -> None:
         """Move the running scales into the weights before they underflow."""

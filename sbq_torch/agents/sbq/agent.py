@@ -92,8 +92,9 @@ class SBQ(Adapting):
         return self.normalize and super()._may_adapt()
 
     def _lift(self, lift: Lift) -> None:
-        for table in (self.tables.q, self.tables.kernel_q, self.tables.sent):
-            lift.apply(table)
+        super()._lift(lift)
+        lift.charge(self.tables.kernel_q)
+        lift.charge(self.tables.sent)
 
     # Noisy tasks
 

@@ -6,9 +6,7 @@ import numpy as np
 from gymnasium import Space
 
 from sbq_torch.agents import early
-from sbq_torch.agents.compiled import CompiledAgent
 from sbq_torch.agents.level import Lift, calls_for_restart, end_search, horizon, level_for, level_of, steady_level
-from sbq_torch.overriding import overrides
 from sbq_torch.schedules import Schedule, by_visits
 from sbq_torch.spaces.factors import Factors
 
@@ -47,7 +45,9 @@ class Adapting(TabularAgent):
 
     def attend(self) -> None:
         lift = end_search(self)
-        if lift and self.noisy:  # there is a goal, and only optimism leads to it again and again
+        if lift and self.noisy and self._rows_given_out:  # they must keep their meaning
+            self._resize("search", 0)
+        elif lift and self.noisy:  # there is a goal, and only optimism leads to it again and again
             self._take_level(steady_level(has_ended=True))
             self._start(self._factors)
         elif lift:
@@ -55,7 +55,8 @@ class Adapting(TabularAgent):
         super().attend()
 
     def _lift(self, lift: Lift) -> None:
-        lift.apply(self.tables.q)
+        lift.charge(self.tables.q)
+        lift.credit(self.tables.q)
 
     def _adapt(self, factors: Factors) -> bool:
         if not len(self._arrays["centring"]):
@@ -79,9 +80,9 @@ class Adapting(TabularAgent):
             self._hold(name, np.zeros((int(used), self.actions.count)))  # `_start` gives it its rows
 
     def _give_out_rows(self) -> None:
-        """A subclass that updates the tables itself takes them for the values, as in the textbook."""
+        """Code that reads and writes the tables itself takes them for the values, as in the textbook."""
         is_early = self.steps < len(self._arrays["early_rewards"])
-        if is_early and len(self._arrays["centring"]) and overrides(self, CompiledAgent, "update"):
+        if is_early and len(self._arrays["centring"]):
             self._take_level(steady_level()[:0])
             if self.steps:
                 self._learn_again(self._factors)
