@@ -4,7 +4,6 @@ python benchmarks/solver.py optima speed memory          (speed needs `pip insta
 """
 
 import argparse
-import itertools
 import resource
 import statistics
 import time
@@ -18,6 +17,7 @@ from sbq_envs import task
 from sbq_torch import model_from_arrays
 
 GAMMA, ROUNDS = 0.99, 3
+METHODS = [("mpi", "standard"), ("pi", "standard")]  # of mdpsolver; its Gauss-Seidel updates took far longer
 # Zipkin (2008), by demand and penalty, for lead times 1 to 4.
 LOST_SALES = {
     ("poisson", 4): (4.041, 4.395, 4.599, 4.729),
@@ -118,9 +118,8 @@ def speed():
             return time.perf_counter() - started, values
 
         row = [name, f"{states:,} x {actions} x {chances.nnz / rewards.size:.0f}"]
-        methods = list(itertools.product(("mpi", "pi"), ("standard", "gs")))
         for tolerance in (1e-8, 1e-3):  # the second is its default; ours is always 1e-10 of the smallest reward
-            best = min(methods, key=lambda method, tolerance=tolerance: theirs(tolerance, *method)[0])
+            best = min(METHODS, key=lambda method, tolerance=tolerance: theirs(tolerance, *method)[0])
             timed = [(ours(), theirs(tolerance, *best)) for _ in range(ROUNDS)]
             assert np.abs(timed[0][0][1] - timed[0][1][1]).max() < 100 * tolerance
             own, other = (statistics.median(side[0] for side in sides) for sides in zip(*timed, strict=True))

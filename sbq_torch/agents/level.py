@@ -124,7 +124,7 @@ def centred(level: np.ndarray, gamma: float, reward: float, terminated: bool) ->
     if record.margin:
         record.ended = 1.0
         about_to_be_charged = record.rate < 0.0 and record.margin == CURIOSITY and gamma < 1.0
-        return reward * CURIOSITY / -record.rate if about_to_be_charged else reward
+        return CURIOSITY * (1.0 - reward / record.rate) if about_to_be_charged else reward  # the 1 is for curiosity
     return reward - record.rate * horizon(gamma)
 
 
