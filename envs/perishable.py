@@ -79,15 +79,15 @@ class Perishable(OperationsTask):
         life, max_order = whole("life", life, 1, 50), whole("max_order", max_order, 1, 1000)
         mean = number("demand_mean", demand_mean, 0, 1000, above=True)
         scale = number("demand_std", demand_std, 0, 3 * mean, above=True) ** 2 / mean
-        given = {"order": order_cost, "shortage": shortage_cost, "waste": waste_cost, "holding": holding_cost}
-        costs = [number(f"{name}_cost", cost, 0) for name, cost in given.items()]
+        costs = number("order_cost", order_cost, 0), number("shortage_cost", shortage_cost, 0)
+        keeping = number("waste_cost", waste_cost, 0), number("holding_cost", holding_cost, 0)
         demand = whole_chances(scipy.stats.gamma(mean / scale, scale=scale), shift=0.5)
         self.factor_names = [f"age {age}" for age in range(life)]
         super().__init__(
             spaces.MultiDiscrete([max_order + 1] * life),
             spaces.Discrete(max_order + 1),
             state=np.zeros(life, dtype=np.int64),
-            params=Params(demand, *costs, flag("oldest_first", oldest_first), max_order, life),
+            params=Params(demand, *costs, *keeping, flag("oldest_first", oldest_first), max_order, life),
             max_steps=max_steps,
             render_mode=render_mode,
         )

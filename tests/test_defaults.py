@@ -60,8 +60,8 @@ def test_a_search_at_a_constant_cost_is_the_textbooks(cls):
     chances[99] = 0
     env = TableEnv.from_arrays(chances, np.full(100, -1.0), factors=(1, 100), max_steps=2000)
     ours, textbook = (Trainer(build(cls, env, epsilon=0.05, **more), env) for more in ({}, {"initial_value": 0}))
-    assert ours.train(600).agent.level == pytest.approx(-100)
-    while ours.agent.level:
+    assert ours.train(600).agent.value_level == pytest.approx(-100)
+    while ours.agent.value_level:
         ours.train(100)
     values = [side.train(ours.steps - side.steps).agent.lookup("q", all_states((1, 99))) for side in (ours, textbook)]
     assert values[1].min() < -5
@@ -75,7 +75,7 @@ def test_a_late_first_termination_keeps_what_was_learned(cls):
     agent = cls(spaces.MultiDiscrete([6, 1]), spaces.Discrete(2), gamma=0.9).fit(*log)
     agent.update([5, 0], 0, 1.0, [5, 0], True)
     agent.check_values()
-    assert agent.level == 0
+    assert agent.value_level == 0
     np.testing.assert_allclose(agent(states[:5]), [[9, 10]] * 5, atol=0.15)
 
 
@@ -87,7 +87,7 @@ def test_a_distant_goal_is_found_although_costs_are_noisy(cls):
 
     env = TableEnv([[outcomes(state, move) for move in (-2, 1)] for state in range(60)], factors=(1, 60), max_steps=500)
     trainers = [Trainer(build(cls, env, seed), env, seed=seed).train(600) for seed in SEEDS]
-    assert all(trainer.agent.noisy for trainer in trainers)
+    assert all(trainer.agent.task_is_noisy for trainer in trainers)
     assert np.median([env.finite_model().greedy_return(trainer.train(60_000).agent) for trainer in trainers]) > -100
 
 
@@ -126,7 +126,7 @@ def test_a_state_carries_its_level_into_an_agent_of_either_kind(cls):
     twin = build(cls, env)
     for source in (adapting, textbook, adapting):
         twin.load_state_dict(source.state_dict())
-        assert torch.equal(twin(states), source(states)) and twin.noisy == (source is adapting)
+        assert torch.equal(twin(states), source(states)) and twin.task_is_noisy == (source is adapting)
 
 
 def test_a_subclass_that_writes_the_tables_sees_true_values():
@@ -139,7 +139,7 @@ def test_a_subclass_that_writes_the_tables_sees_true_values():
 
     env = sbq_envs.make("perishable")
     ours, textbook = (Trainer(build(Halving, env, **more), env).train(600).agent for more in ({}, {"initial_value": 0}))
-    assert ours.level == 0 and torch.equal(ours.q, textbook.q)
+    assert ours.value_level == 0 and torch.equal(ours.q, textbook.q)
 
 
 def test_a_table_may_be_filled_before_learning():

@@ -53,7 +53,7 @@ def level_for(sample: Early, states: np.ndarray, reached: np.ndarray, gamma: flo
     steers = _share_repeated(pairs[~ended], reached[~ended]) >= _STEERED
     is_certain = _share_repeated(pairs, np.column_stack([rewards, reached])) >= _CERTAIN
     if len(rewards) < _FEWEST_STEPS or seeks_goal or is_certain or (steers and (ended.any() or not can_search)):
-        return steady_level(rewards.max(), np.ptp(rewards), ended.any())
+        return steady_level(rewards.max(), np.ptp(rewards), bool(ended.any()))
     evidence = np.where(ended, horizon(gamma), 1.0).sum()
     return _row(rate=rewards.sum() / evidence if gamma < 1 else 0.0, noisy=1.0, steers=steers, evidence=evidence)
 

@@ -103,13 +103,15 @@ def write_report(
 
 def _policy_pictures(results: Results, factors: Chosen) -> dict[str, str]:
     """Of each group's first run, as base64 PNG by caption. A task that lacks the factors is drawn over its own."""
-    pictures, faults = {}, []
+    pictures = {}
+    faults: list[InputError] = []
     for group in results.groups:
         if table := read_policy_table(group.first_run):
             try:
                 picture = policy_picture(table, factors)
             except InputError as fault:
-                picture, faults = policy_picture(table), [*faults, fault]
+                picture = policy_picture(table)
+                faults.append(fault)
             picture.save(png := io.BytesIO(), "PNG")
             pictures[f"{group.env}, {group.agent}, seed {group.seeds[0]}"] = base64.b64encode(png.getvalue()).decode()
     if faults and len(faults) == len(pictures):

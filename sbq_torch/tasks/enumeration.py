@@ -19,6 +19,7 @@ _MAX_DRAWS = 1024  # in one step
 _RUNS_PER_ENTRY = 8  # of `step`, on average; a step whose draws mostly merge could otherwise run for ever
 _PAIRS_PER_CALL = 4096  # Ctrl-C waits for a compiled call to end
 _ENTRIES, _RUNS = range(2)
+_BY_ENTRY = ("probability", "next_state", "reward", "terminated")
 
 
 class _Job(NamedTuple):
@@ -140,7 +141,8 @@ def enumerate_model(env: CompiledEnv, max_entries: int = MAX_ENTRIES) -> FiniteM
     states = (np.indices(sizes).reshape(len(sizes), -1).T + axes.low).astype(env.state.dtype, order="C")
     scratch = env.state.copy(), np.zeros(SCRIPT + 2 * _MAX_DRAWS, np.int64), np.ones(actions, bool)
     counts = np.full((count, 2), -1), np.zeros(2, np.int64), np.zeros(count), np.zeros(pairs + 1, np.int64)
-    columns = [np.zeros(room, kind) for kind in (float, np.int32, float, bool)]  # untouched memory costs nothing
+    # Memory that is never touched costs nothing.
+    columns = np.zeros(room), np.zeros(room, np.int32), np.zeros(room), np.zeros(room, bool)
     job = _Job(env.params, states, axes.low, np.array(sizes), *scratch, *counts, *columns, np.zeros(pairs))
     packed, list_pairs = Packed(job), _lister(env.dynamics)
     try:
@@ -152,5 +154,6 @@ def enumerate_model(env: CompiledEnv, max_entries: int = MAX_ENTRIES) -> FiniteM
         return None
     if job.stream[0]:
         raise InputError(f"to be enumerated, {name} must draw only with choose and happens from sbq_torch.streams")
-    entries = (column[: job.used[_ENTRIES]] for column in columns)
-    return FiniteModel(axes.batch(states), job.start, job.offsets, *entries, env.max_steps, 0.0, job.reward_variance)
+    entries = {name: getattr(job, name)[: job.used[_ENTRIES]] for name in _BY_ENTRY}
+    more: dict[str, Any] = {"max_steps": env.max_steps, "reward_variance": job.reward_variance}
+    return FiniteModel(axes.batch(states), job.start, job.offsets, **entries, **more)

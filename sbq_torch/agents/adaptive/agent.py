@@ -110,7 +110,9 @@ class AdaptiveSBQ(Adapting):
 
         This one falls sooner, and then slowly enough to converge at any discount.
         """
-        return by_visits(1, 0.6, 4) if self.gamma > _LONG_HORIZON and not self.noisy else super()._default_alpha()
+        return (
+            by_visits(1, 0.6, 4) if self.gamma > _LONG_HORIZON and not self.task_is_noisy else super()._default_alpha()
+        )
 
     def attend(self) -> None:
         super().attend()

@@ -131,7 +131,7 @@ class DQN(Agent):
         model.env, model.replay_buffer.rng = None, self.rng
         model.set_logger(Logger(None, []))
         self.model, self.networks, self.optimizer = model, model.policy, model.policy.optimizer
-        self._add_optional_buffer("tried", np.zeros(self.actions.count, dtype=bool))
+        self._add_optional_buffer("actions_tried", np.zeros(self.actions.count, dtype=bool))
         self._scale_images()
 
     def _scale_images(self) -> None:
@@ -150,7 +150,7 @@ class DQN(Agent):
     ) -> None:
         model, replay, steps = self.model, self.model.replay_buffer, self.steps + 1
         code = np.array([self.actions.code(action)])
-        self._arrays["tried"][code[0] : code[0] + 1] = True
+        self._arrays["actions_tried"][code[0] : code[0] + 1] = True
         replay.note_mask(next_mask)
         replay.add(self.axes.vector(obs), self.axes.vector(next_obs), code, reward, terminated, [{}])
         model.gamma, model.num_timesteps, model._n_calls = self.gamma, steps, steps - 1
@@ -165,7 +165,7 @@ class DQN(Agent):
 
     def greedy_values(self, obs: Any) -> torch.Tensor:
         """An action that has never been taken has had no gradient, so it ranks below the others."""
-        values, tried = self(obs), self.get_buffer("tried")
+        values, tried = self(obs), self.get_buffer("actions_tried")
         if tried.all() or not tried.any():
             return values
         tried = tried.to(values.device)

@@ -239,7 +239,7 @@ class QMeasure(CompiledAgent):
         return "lattice" if self._store.spread else "exact"
 
     @property
-    def level(self) -> float:
+    def value_level(self) -> float:
         """The value from which the targets in nu are measured."""
         self._follow_buffers()
         return float(level_of(self)[0].rate * horizon(self.gamma))
@@ -291,13 +291,15 @@ class QMeasure(CompiledAgent):
         sums = sums.new_tensor(state.mixing) @ sums if state.mixing.size else sums
         known = sums[..., MU] > NEGLIGIBLE
         ratio = sums[..., NU] / torch.where(known, sums[..., MU], 1.0) * units(state)
-        return (torch.where(known, ratio, fallback(state)) + self.level).to(self._result_like)
+        return (torch.where(known, ratio, fallback(state)) + self.value_level).to(self._result_like)
 
     # For the trainer and the tuner
 
     def check_values(self) -> None:
         super().check_values()
-        health.check_growth(self._arrays["health"], self.gamma, self.steps, self.initial_value or self.level, _ADVICE)
+        health.check_growth(
+            self._arrays["health"], self.gamma, self.steps, self.initial_value or self.value_level, _ADVICE
+        )
 
     def diagnostics(self) -> dict[str, float]:
         return super().diagnostics() | {

@@ -71,7 +71,7 @@ class SBQ(Adapting):
         self.add_table("beta", self.beta0)
         self.add_table("sent")
         self.add_table("share", columns=1)
-        self._add_optional_buffer("units", np.zeros(0, dtype=np.int64))  # on a noisy task; see `level_units`
+        self._add_optional_buffer("tile_units", np.zeros(0, dtype=np.int64))  # on a noisy task; see `level_units`
         self._add_optional_buffer("tile_values", np.zeros((0, FIRST_ACTION + self.actions.count)))
         self._add_optional_buffer("tile_tries", np.zeros(0))
 
@@ -85,7 +85,7 @@ class SBQ(Adapting):
 
     def _labels(self) -> np.ndarray:
         self._follow_buffers()
-        return self._arrays["units"] == 0 if len(self._arrays["units"]) else self._told_labels()
+        return self._arrays["tile_units"] == 0 if len(self._arrays["tile_units"]) else self._told_labels()
 
     def _may_adapt(self) -> bool:
         """Raw weights ask for the paper's rule to the letter."""
@@ -102,15 +102,15 @@ class SBQ(Adapting):
         states, ordered = factors.digits(sample.obs), ~self._told_labels()
         if self.quantities is None:
             ordered |= find_quantities(states, factors.digits(sample.next_obs), sample.rewards)
-        self._hold("units", level_units(states, ordered))
+        self._hold("tile_units", level_units(states, ordered))
         if self.tiles and is_plain(self.metric) and self.beta0 and self.radius:
-            rows = lay_tiles(factors.sizes, self._arrays["units"], self.actions.count).tilings[:, ROWS].sum()
+            rows = lay_tiles(factors.sizes, self._arrays["tile_units"], self.actions.count).tilings[:, ROWS].sum()
             self._resize("tile_values", rows)
             self._resize("tile_tries", self.actions.count)
 
     def _take_level(self, level: np.ndarray) -> None:
         super()._take_level(level)
-        for name in ("units", "tile_values", "tile_tries"):
+        for name in ("tile_units", "tile_values", "tile_tries"):
             self._resize(name, 0)
 
     def _default_alpha(self) -> Schedule:
@@ -119,7 +119,7 @@ class SBQ(Adapting):
 
     @functools.cached_property
     def _tiles(self) -> Tiles:
-        table, tries, units = (self._arrays[name] for name in ("tile_values", "tile_tries", "units"))
+        table, tries, units = (self._arrays[name] for name in ("tile_values", "tile_tries", "tile_units"))
         layout = lay_tiles(self._factors.sizes, units if len(tries) else units[:0], self.actions.count)
         if len(table) != layout.tilings[:, ROWS].sum() or len(tries) not in (0, self.actions.count):
             raise InputError("the agent's tiles do not match its factors; load a whole state_dict")
@@ -159,14 +159,14 @@ class SBQ(Adapting):
 
     def compiled_state(self) -> State:
         views, weights = self.tables, np.exp(-self.kernel_decay * self._graph.geometry.distances)
-        settings = (self.kernel_alpha.schedule, self.beta0, self._beta_power(self.noisy), self.normalize)
+        settings = (self.kernel_alpha.schedule, self.beta0, self._beta_power(self.task_is_noisy), self.normalize)
         kernel = Kernel(views.kernel_q, views.beta, views.sent, views.share, weights, *settings)
         policy, table = super().compiled_state()
         return State(policy, table, kernel, self._graph, self._tiles)
 
     def value_parts(self, obs: Any) -> dict[str, torch.Tensor]:
         total = self(obs)
-        learned = self.lookup("q", obs).to(total) + self.level
+        learned = self.lookup("q", obs).to(total) + self.value_level
         return {"Q": total, "QG": learned, "beta QK": total - learned}
 
     def diagnostics(self) -> dict[str, float]:

@@ -55,7 +55,7 @@ def _tilings(units: np.ndarray) -> tuple[list[Tiling], list[Tiling]]:
         width = max(int(units[factor]) * width, 1)
         return factor, width, int(width * share)
 
-    count, rng = len(units), np.random.default_rng(0)
+    count, rng = len(units), np.random.RandomState(0)  # which never changes, as checkpoints need
     single = [[part(factor, 1, 0)] for factor in range(count)]
     for factor in np.flatnonzero(units).tolist():
         single += [[part(factor, width, share)] for width in _SINGLE_WIDTHS for share in (0.25, 0.75)]

@@ -29,25 +29,25 @@ class Adapting(TabularAgent):
         return self.rules.update.__module__.startswith("sbq_torch.")
 
     @property
-    def noisy(self) -> bool:
+    def task_is_noisy(self) -> bool:
         """Whether the task has been judged noisy, so that the agent takes small steps and acts on averages."""
         self._follow_buffers()
         return bool(level_of(self)[0].noisy)
 
     @property
-    def level(self) -> float:
+    def value_level(self) -> float:
         """The value from which those in `q` are measured."""
         self._follow_buffers()
         return float(level_of(self)[0].rate * horizon(self.gamma))
 
     def _default_alpha(self) -> Schedule:
-        return by_visits(0.8, 0.75, 12) if self.noisy else super()._default_alpha()
+        return by_visits(0.8, 0.75, 12) if self.task_is_noisy else super()._default_alpha()
 
     def attend(self) -> None:
         lift = end_search(self)
-        if lift and self.noisy and self._rows_given_out:  # they must keep their meaning
-            self._resize("search", 0)
-        elif lift and self.noisy:  # there is a goal, and only optimism leads to it again and again
+        if lift and self.task_is_noisy and self._rows_given_out:  # they must keep their meaning
+            self._resize("search_depth", 0)
+        elif lift and self.task_is_noisy:  # there is a goal, and only optimism leads to it again and again
             self._take_level(steady_level(has_ended=True))
             self._start(self._factors)
         elif lift:
@@ -66,7 +66,7 @@ class Adapting(TabularAgent):
         if not calls_for_restart(level, self):
             return False
         self._take_level(level)
-        if self.noisy:
+        if self.task_is_noisy:
             self._adapt_to_noise(sample, factors)
         return True
 
@@ -76,7 +76,7 @@ class Adapting(TabularAgent):
     def _take_level(self, level: np.ndarray) -> None:
         self._hold("centring", level)
         record = level_of(self)[0]
-        for name, used in {"average": record.noisy, "search": record.steers}.items():
+        for name, used in {"greedy_average": record.noisy, "search_depth": record.steers}.items():
             self._hold(name, np.zeros((int(used), self.actions.count)))  # `_start` gives it its rows
 
     def _give_out_rows(self) -> None:
@@ -89,4 +89,4 @@ class Adapting(TabularAgent):
         super()._give_out_rows()
 
     def diagnostics(self) -> dict[str, float]:
-        return super().diagnostics() | ({"train/level": self.level} if len(self._arrays["centring"]) else {})
+        return super().diagnostics() | ({"train/level": self.value_level} if len(self._arrays["centring"]) else {})

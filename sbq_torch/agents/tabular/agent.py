@@ -89,7 +89,7 @@ class TabularAgent(Rows):
         self.add_table("visits", dtype=np.int32)
         self._add_optional_buffer("has_masks", np.zeros(0, dtype=bool))
         self._add_optional_buffer("centring", steady_level()[:0])
-        for name in ("average", "search"):
+        for name in ("greedy_average", "search_depth"):
             self._add_optional_buffer(name, np.zeros((0, self.actions.count)))
             self._fills[name] = 0.0
         self._start(self._binning.factors())
@@ -168,9 +168,9 @@ class TabularAgent(Rows):
             initial_value=self.initial_value or 0.0,
             level=level,
             noisy=bool(level[0].noisy),
-            average=arrays["average"],
-            searches=bool(len(arrays["search"])),
-            search=arrays["search"],
+            average=arrays["greedy_average"],
+            searches=bool(len(arrays["search_depth"])),
+            search=arrays["search_depth"],
             judges=bool(len(arrays["centring"])),
             needs_evidence=self.needs_evidence,
             known=np.zeros(self.actions.count, dtype=bool),
