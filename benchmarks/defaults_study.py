@@ -38,7 +38,7 @@ def steps_needed(old, new):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--agents", nargs="+", default=["q-learning", "sbq", "adaptive-sbq"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(10))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(10, 20))
     parser.add_argument("--tasks", nargs="+", default=TASKS)
     parser.add_argument("--without-evidence", action="store_true", help="give the defaults needs_evidence=False")
     arguments = parser.parse_args()

@@ -29,6 +29,7 @@ LEVEL = record_type(
 )
 CURIOSITY = 2.0**-332  # too small to outweigh any difference between rewards, whatever their unit
 _NEGLIGIBLE = 1e40  # curiosities
+_LONG = 1e6  # steps, in place of a horizon
 _MARGIN = 0.1  # of the range of rewards. It must outweigh the errors that a broadcast of them leaves
 _USUAL = 0.6  # the share of steps that makes a reward the usual one
 _STEERED, _CERTAIN = 0.5, 0.9  # the shares of repeats that lead to the same state, and have the same reward too
@@ -117,15 +118,17 @@ def horizon(gamma: float) -> float:
 
 @inline
 def centred(level: np.ndarray, gamma: float, reward: float, terminated: bool) -> float:
-    """The reward that a rule for the stored values should see, but for `curiosity`."""
+    """The reward that a rule for the stored values should see, with the curiosity taken from it."""
     record = level[0]
     if not terminated:
-        return reward - record.rate * (gamma < 1.0)
+        return reward - record.rate * (gamma < 1.0) - record.curiosity
     if record.margin:
         record.ended = 1.0
-        about_to_be_charged = record.rate < 0.0 and record.margin == CURIOSITY and gamma < 1.0
-        return CURIOSITY * (1.0 - reward / record.rate) if about_to_be_charged else reward  # the 1 is for curiosity
-    return reward - record.rate * horizon(gamma)
+        if record.rate < 0.0 and record.margin == CURIOSITY and gamma < 1.0:
+            return reward * CURIOSITY / -record.rate  # which `Lift.charge` is about to undo
+    else:
+        reward -= record.rate * horizon(gamma)
+    return reward - record.curiosity * (horizon(gamma) or _LONG)  # or ending for nothing would be a way out
 
 
 @inline
@@ -140,9 +143,14 @@ def learn_level(level: np.ndarray, gamma: float, error: float, terminated: bool)
 
 
 @inline
+def without_curiosity(level: np.ndarray, amount: float) -> float:
+    return 0.0 if abs(amount) < _NEGLIGIBLE * level[0].curiosity else amount
+
+
+@inline
 def with_level(level: np.ndarray, gamma: float, stored: float) -> float:
-    """The value that a stored one stands for, without curiosity."""
-    return level[0].rate * horizon(gamma) + (0.0 if abs(stored) < _NEGLIGIBLE * level[0].curiosity else stored)
+    """The value that a stored one stands for."""
+    return level[0].rate * horizon(gamma) + without_curiosity(level, stored)
 
 
 @inline

@@ -16,7 +16,7 @@ import math
 
 import numpy as np
 
-from sbq_torch.agents.level import centred, in_units, learn_level
+from sbq_torch.agents.level import centred, in_units, learn_level, without_curiosity
 from sbq_torch.agents.tabular.greedy import add_to_average
 from sbq_torch.agents.tabular.table import count_visit, finish_update
 from sbq_torch.exploration import allows, best_allowed
@@ -104,7 +104,7 @@ def _learn_masks(agent: State, row: int, action: int, next_row: int, terminated:
 @inline
 def update(agent: State, obs: np.ndarray, action: int, paid: float, next_obs: np.ndarray, terminated: bool) -> bool:
     table, beliefs = agent.table, agent.beliefs
-    reward = centred(table.level, table.gamma, paid, terminated)
+    reward = without_curiosity(table.level, centred(table.level, table.gamma, paid, terminated))  # it has its own
     if table.level[0].ended:  # its lift adds the rate back to every reward
         reward = paid - table.level[0].rate * (table.gamma < 1.0)
     assume(len(table.directory.digits) == len(obs))

@@ -93,7 +93,7 @@ def make_rules(read: Callable[..., None], deposit: Callable[..., bool], continuo
         tied = agent.steps.kind == TIED
         has_room = tied or write(agent, pair, shrink_mu(agent, beta), 0.0, 0.0, 0.0)
         future = 0.0 if ended else supremum(agent, next_obs)
-        gain = centred(agent.level, agent.gamma, reward, ended) - agent.level[0].curiosity
+        gain = centred(agent.level, agent.gamma, reward, ended)
         target, weight = form_target(agent, gain, future), shrink_nu(agent, alpha)
         if agent.level[0].noisy:
             learn_level(agent.level, agent.gamma, target - estimate, ended)

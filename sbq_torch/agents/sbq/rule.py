@@ -152,7 +152,7 @@ def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: 
         prefetch(graph.lists[next_row])
         combine(agent, next_row, policy.values)
         future = best_allowed(policy, policy.values)
-    target = centred(table.level, table.gamma, reward, terminated) - table.level[0].curiosity + table.gamma * future
+    target = centred(table.level, table.gamma, reward, terminated) + table.gamma * future
     if table.noisy:
         error = _learn_on_noise(agent, row, action, target, terminated)
     else:

@@ -41,7 +41,11 @@ class Adapting(TabularAgent):
         return float(level_of(self)[0].rate * horizon(self.gamma))
 
     def _default_alpha(self) -> Schedule:
-        return by_visits(0.8, 0.75, 12) if self.task_is_noisy else super()._default_alpha()
+        if self.task_is_noisy:
+            return by_visits(0.8, 0.75, 12)
+        # Until an episode terminates, values have far to fall, and need large steps for long.
+        has_ended = len(self._arrays["centring"]) and not level_of(self)[0].margin
+        return by_visits(1, 0.7, 10) if has_ended else super()._default_alpha()
 
     def attend(self) -> None:
         lift = end_search(self)
@@ -52,6 +56,7 @@ class Adapting(TabularAgent):
             self._start(self._factors)
         elif lift:
             self._lift(lift)
+            self._forget_views(buffers_changed=False)  # for the default step size
         super().attend()
 
     def _lift(self, lift: Lift) -> None:

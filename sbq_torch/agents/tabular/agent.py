@@ -69,7 +69,7 @@ class TabularAgent(Rows):
     """An agent with tables of shape [rows, actions], which grow with the states seen. Read them with `table()`.
 
     alpha: the step size; a number or a schedule. None is c / (c + N - 1) at a pair's visit N, where c is
-        1 / (1 - gamma), at most 100. That meets the Robbins-Monro conditions, and starts at 1.
+        1 / (1 - gamma), at most 100. That meets the Robbins-Monro conditions. `Adapting` may choose a smaller one.
     initial_value: of every pair.
     needs_evidence: a greedy choice passes over the actions about which nothing is known, unless that is all of them.
     bins: how Box axes are cut; see `Binning`.

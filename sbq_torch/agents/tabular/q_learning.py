@@ -22,8 +22,7 @@ def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: 
         next_row = find_or_insert(table.directory, next_obs)
         prefetch(table.visits[next_row])
         future = best_allowed(agent.policy, table.q[next_row])
-    gain = centred(table.level, table.gamma, reward, terminated) - table.level[0].curiosity
-    error = gain + table.gamma * future - table.q[row, action]
+    error = centred(table.level, table.gamma, reward, terminated) + table.gamma * future - table.q[row, action]
     if table.noisy:
         error = learn_level(table.level, table.gamma, error, terminated)
     table.q[row, action] += alpha * error
