@@ -18,13 +18,13 @@ from sbq_torch.studies.intervals import first_reaching
 TEXTBOOK = {"initial_value": 0.0, "needs_evidence": False}  # the defaults of 0.1.0
 
 
-def curves(agent, task, settings, seeds):
+def curves(agent, task, settings, seeds, steps):
     benchmark, env = sbq_envs.BENCHMARKS[task], sbq_envs.make(task, **({"compiled": True} if task in AS_TABLES else {}))
     histories = []
     for seed in seeds:
         learner = agent_class(agent)(env.observation_space, env.action_space, seed=seed, **settings)
         trainer = Trainer(learner, env, seed=seed, eval_every=100, eval_growth=0.05, eval_episodes=100)
-        histories.append(trainer.train(benchmark.steps).history)
+        histories.append(trainer.train(steps or benchmark.steps).history)
     return Curves.from_histories(histories)
 
 
@@ -40,13 +40,14 @@ if __name__ == "__main__":
     parser.add_argument("--agents", nargs="+", default=["q-learning", "sbq", "adaptive-sbq"])
     parser.add_argument("--seeds", nargs="+", type=int, default=range(10, 20))
     parser.add_argument("--tasks", nargs="+", default=TASKS)
-    parser.add_argument("--without-evidence", action="store_true", help="give the defaults needs_evidence=False")
+    parser.add_argument("--steps", type=int, help="in place of each task's budget")
     arguments = parser.parse_args()
-    compared = TEXTBOOK, {"needs_evidence": not arguments.without_evidence}
     for agent in arguments.agents:
         rows, ratios = [], []
         for task in arguments.tasks:
-            (old, new), level = steps_needed(*(curves(agent, task, given, arguments.seeds) for given in compared))
+            (old, new), level = steps_needed(
+                *(curves(agent, task, given, arguments.seeds, arguments.steps) for given in (TEXTBOOK, {}))
+            )
             ratios.append(new / old)
             rows.append([task, f"{level:.0%}", f"{old:,.0f}", f"{new:,.0f}", f"{ratios[-1]:.2f}"])
         rows.append(["geometric mean", "", "", "", f"{np.exp(np.log(ratios).mean()):.2f}"])

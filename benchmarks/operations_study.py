@@ -18,13 +18,12 @@ from sbq_torch.studies.results import read_results
 from sbq_torch.tasks.description import gap_percent, heuristic_gap
 
 GAP = Gap(5)  # for all four; fixed before any of these runs
-SEEDS = range(10)  # the defaults were chosen on seeds from 100 on
+SEEDS = range(10, 20)  # the defaults were chosen on others
 STEPS = {"lost-sales": 3_000_000, "criss-cross": 2_000_000, "sysadmin": 300_000, "perishable": 30_000}
 TUNING_STEPS = {"lost-sales": 1_000_000, "criss-cross": 600_000, "sysadmin": 120_000, "perishable": 10_000}
 TRIALS, TUNING_SEEDS = 60, 2
-AGENTS = ["sbq", "q-learning", "adaptive-sbq"]
 TUNED = "q-learning@tuned"
-# None of these was run before the defaults were fixed.
+# No default was chosen by its results on these.
 HELD_OUT = [
     ("lost-sales", {"demand": "geometric", "lead_time": 2, "penalty": 19, "max_stock": 60, "max_order": 24}),
     ("lost-sales", {"lead_time": 4, "penalty": 4}),
@@ -43,14 +42,14 @@ def tune_baseline(out, jobs):
 def train(out, jobs):
     runs = []
     for task, steps in STEPS.items():
-        runs += plan_study(task, AGENTS, SEEDS, out / "runs", steps=steps, preset="none")
+        runs += plan_study(task, "sbq", SEEDS, out / "runs", steps=steps, preset="none")
         runs += plan_study(task, TUNED, SEEDS, out / "runs", steps=steps, settings=out / "tuning" / "tuned.toml")
     run_study(runs, jobs)
 
 
 def report(out, _jobs):
     write_report(out / "runs", target=GAP)
-    results, agents = read_results(out / "runs"), [TUNED, *AGENTS]
+    results, agents = read_results(out / "runs"), [TUNED, "sbq"]
     curves = {agent: [results.group(task, agent).curves for task in STEPS] for agent in agents}
     rows = [[task, *(steps_text(curves[agent][at], GAP) for agent in agents)] for at, task in enumerate(STEPS)]
     rows.append(["times fewer", *(speed_up(curves[agent], curves[TUNED], GAP) for agent in agents)])
@@ -84,15 +83,15 @@ def milestones(_out, _jobs):
     print(markdown(["SBQ's gap, %", "Random", "Heuristic", *(f"{point:,}" for point in points)], rows))
 
 
-def floor(_out, _jobs, agents=("q-learning", "sbq", "adaptive-sbq", "q-measure"), seeds=SEEDS):
-    """The worst seed's normalised return, after ten steps for each reachable pair. A random policy has 0."""
+def floor(_out, _jobs, agents=("q-learning", "sbq", "adaptive-sbq", "q-measure"), seeds=SEEDS, tasks=None):
+    """The mean and worst normalised return, after ten steps for each reachable pair. A random policy has 0."""
     rows = []
     for task, benchmark in sbq_envs.BENCHMARKS.items():
         env = sbq_envs.make(task, **({"compiled": True} if "compiled" in benchmark.settings else {}))
-        if task == "bumps-1d":  # it has one action
+        if task == "bumps-1d" or task not in (tasks or [task]):  # the first has one action
             continue
         model = env.finite_model() if hasattr(env, "finite_model") else None
-        steps = 10 * int(model.allowed[model.reachable].sum()) if model else benchmark.steps
+        steps = 10 * int(model.allowed[model.reachable].sum()) if model else min(benchmark.steps, 300_000)
 
         def score(agent, seed, env=env, steps=steps):
             learner = agent_class(agent)(env.observation_space, env.action_space, seed=seed)
@@ -138,7 +137,7 @@ STAGES = {
     "report": report,
     "milestones": milestones,
     "floor": floor,
-    "floor-dqn": functools.partial(floor, agents=["dqn"], seeds=range(1)),
+    "floor-dqn": functools.partial(floor, agents=["dqn"], seeds=SEEDS[:1], tasks=STEPS),
     "ablation": ablation,
     "held-out": held_out,
 }

@@ -14,8 +14,12 @@ def markdown(header, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) + "\n"
 
 
+def _short(steps):
+    return f"{steps / 1e6:.3g}M" if steps >= 1e6 else f"{steps / 1000:.3g}k"
+
+
 def steps_text(curves, target=None):
-    value, low, high = ("never" if steps == np.inf else f"{steps / 1000:.3g}k" for steps in curves.steps_to(target))
+    value, low, high = ("never" if steps == np.inf else _short(steps) for steps in curves.steps_to(target))
     return value if low == "never" else f"{value} [{low}, {high}]"
 
 

@@ -59,7 +59,9 @@ def test_a_search_at_a_constant_cost_is_the_textbooks(cls):
     chances = np.eye(100)[np.column_stack([np.arange(-3, 97).clip(0), np.arange(1, 101).clip(0, 99)])]
     chances[99] = 0
     env = TableEnv.from_arrays(chances, np.full(100, -1.0), factors=(1, 100), max_steps=2000)
-    ours, textbook = (Trainer(build(cls, env, alpha=0.9, epsilon=0.05, **more), env) for more in ({}, {"initial_value": 0}))
+    ours, textbook = (
+        Trainer(build(cls, env, alpha=0.9, epsilon=0.05, **more), env) for more in ({}, {"initial_value": 0})
+    )
     assert ours.train(600).agent.value_level == pytest.approx(-100)
     while ours.agent.value_level:
         ours.train(100)

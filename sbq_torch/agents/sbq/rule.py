@@ -125,15 +125,13 @@ def broadcast(kernel: Kernel, graph: Graph, entry: int, stop: int, action: int, 
 
 
 @outline
-def _learn_on_noise(agent: State, row: int, action: int, target: float, terminated: bool) -> float:
-    """Move the level, the tiles and the state's averages. Return the TD error."""
+def _learn_on_noise(agent: State, row: int, action: int, target: float, terminated: bool) -> tuple[float, float]:
+    """Move the level, the tiles and the state's averages. Return the TD error, and how much of it QK should hear."""
     table, values = agent.table, agent.policy.values
     combine(agent, row, values)
     error = learn_level(table.level, table.gamma, target - values[action], terminated)
-    if len(agent.tiles.rows):
-        teach_tiles(agent.tiles, action, error)
     add_to_average(table, row, values)
-    return error
+    return error, teach_tiles(agent.tiles, action, error) if len(agent.tiles.rows) else error
 
 
 @inline
@@ -154,12 +152,12 @@ def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: 
         future = best_allowed(policy, policy.values)
     target = centred(table.level, table.gamma, reward, terminated) + table.gamma * future
     if table.noisy:
-        error = _learn_on_noise(agent, row, action, target, terminated)
+        error, heard = _learn_on_noise(agent, row, action, target, terminated)
     else:
-        error = target - combined(table, kernel, row, action)
+        error = heard = target - combined(table, kernel, row, action)
     table.q[row, action] += alpha * error
 
-    amount = value_at(kernel.alpha, steps, visits) * kernel.share[row, 0] * error
+    amount = value_at(kernel.alpha, steps, visits) * kernel.share[row, 0] * heard
     if amount != 0.0:
         kernel.sent[row, action] += amount
         start, stop = neighbours(graph, table.directory, row)

@@ -109,8 +109,8 @@ def _falling(visits: float, delay: float) -> float:
 
 
 @inline
-def teach_tiles(tiles: Tiles, action: int, error: float) -> None:
-    """Broadcast an error from the state last read."""
+def teach_tiles(tiles: Tiles, action: int, error: float) -> float:
+    """Broadcast an error from the state last read. Return the part of it that is put down to the action."""
     table, singles, fewest = tiles.table, tiles.layout.singles, math.inf
     for row in tiles.rows:
         fewest = min(fewest, table[row, VISITS] + 1.0)
@@ -126,3 +126,4 @@ def teach_tiles(tiles: Tiles, action: int, error: float) -> None:
         table[row, FIRST_ACTION + action] += share * by_action * advantage
         table[row, VISITS] = visits + 1.0
     tiles.tries[action] += 1.0
+    return advantage
