@@ -16,6 +16,8 @@ from sbq_torch.agents.registry import agent_class
 from sbq_torch.studies.curves import Gap
 from sbq_torch.studies.results import read_results
 from sbq_torch.tasks.description import gap_percent, heuristic_gap
+from sbq_torch.training.policy_picture import policy_picture
+from sbq_torch.training.policy_table import read_policy_table
 
 GAP = Gap(5)  # for all four; fixed before any of these runs
 SEEDS = range(10, 20)  # the defaults were chosen on others
@@ -54,6 +56,8 @@ def report(out, _jobs):
     rows = [[task, *(steps_text(curves[agent][at], GAP) for agent in agents)] for at, task in enumerate(STEPS)]
     rows.append(["times fewer", *(speed_up(curves[agent], curves[TUNED], GAP) for agent in agents)])
     print(markdown([f"Steps to a gap of {GAP}", *agents], rows))
+    picture = policy_picture(read_policy_table(results.group("lost-sales", "sbq").first_run))
+    picture.save(Path(__file__).parents[1] / "docs" / "lost-sales-policy.png")
 
 
 def gaps(agent, env, points, seeds=SEEDS, **settings):

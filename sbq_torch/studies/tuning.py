@@ -58,14 +58,14 @@ class Search:
         ]
         return plain(
             {"seeds": self.seeds, "target": str(self.target) if isinstance(self.target, Gap) else self.target}
-            | {"scale": list(self.scale)}
+            | {"draws_on_the_tasks_scale": True}
             | {f"task {position}": run for position, run in enumerate(runs)}
         )
 
     def read(self) -> dict[str, Any]:
         path = self.folder / "trials.json"
         if not path.exists():
-            return {"config": self.config, "trials": []}
+            return {"config": self.config, "scale": list(self.scale), "trials": []}
         try:
             record = json.loads(path.read_bytes())
             difference = first_difference(self.config, record["config"])
@@ -157,6 +157,7 @@ def _search(search: Search, checkpoint: Callable[..., None]) -> dict[str, Any]:
     with RunFolder(search.folder).locked():
         record = search.read()
         done = record["trials"]
+        search = dataclasses.replace(search, scale=ValueScale(*record["scale"]))  # a task need not repeat its steps
 
         def save() -> None:
             write_text(search.folder / "trials.json", json.dumps(record))

@@ -4,8 +4,8 @@ Noise must be averaged over more states than a radius can list. A tiling looks a
 quantities into runs of levels. Each TD error goes to the state's tile in every tiling, so another state hears it in
 proportion to the tiles that they share. Such a kernel is positive definite, so no pattern of errors feeds itself.
 
-A tile holds a value for each action, as QK has, and one that all actions share. The shared one takes most
-of each error. Otherwise the most-tried action would carry all the news about a state, and look better or worse for it.
+A tile holds a value for each action, as QK has, and one that all actions share. The shared one takes most of each
+error. Otherwise the most-tried action would carry all the news about a state, and look better or worse for it.
 """
 
 import math
