@@ -38,7 +38,7 @@ def steps_needed(old, new):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--agents", nargs="+", default=["q-learning", "sbq", "adaptive-sbq"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(10, 20))
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(20, 30))
     parser.add_argument("--tasks", nargs="+", default=TASKS)
     parser.add_argument("--steps", type=int, help="in place of each task's budget")
     arguments = parser.parse_args()

@@ -20,7 +20,7 @@ from sbq_torch.training.policy_picture import policy_picture
 from sbq_torch.training.policy_table import read_policy_table
 
 GAP = Gap(5)  # for all four; fixed before any of these runs
-SEEDS = range(10, 20)  # the defaults were chosen on others
+SEEDS = range(20, 30)  # the defaults were chosen on others
 STEPS = {"lost-sales": 3_000_000, "criss-cross": 2_000_000, "sysadmin": 300_000, "perishable": 30_000}
 TUNING_STEPS = {"lost-sales": 1_000_000, "criss-cross": 600_000, "sysadmin": 120_000, "perishable": 10_000}
 TRIALS, TUNING_SEEDS = 60, 2
@@ -28,7 +28,7 @@ TUNED = "q-learning@tuned"
 # No default was chosen by its results on these.
 HELD_OUT = [
     ("lost-sales", {"demand": "geometric", "lead_time": 2, "penalty": 19, "max_stock": 60, "max_order": 24}),
-    ("lost-sales", {"lead_time": 4, "penalty": 4}),
+    ("lost-sales", {"lead_time": 4, "penalty": 19, "demand_mean": 4}),
     ("criss-cross", {"arrival": 0.3, "second_service": 1.5}),
     ("sysadmin", {"machines": 8}),
     ("perishable", {"life": 3, "oldest_first": True}),

@@ -23,6 +23,7 @@ LEVEL = record_type(
     "margin "  # of a steady task's rate above its best reward, with the curiosity; 0 once an episode has terminated
     "noisy "
     "steers "  # 1 if a noisy task's moves are mostly up to the agent, so that it may have a goal to search for
+    "sparse "  # 1 if a steady task's usual reward is 0
     "evidence "  # the steps on which a noisy task's rate rests
     "unit "  # the size of the first centred reward that was not 0
     "ended"  # 1 from a first termination until `end_search`
@@ -40,10 +41,10 @@ def _row(**fields: float) -> np.ndarray:
     return np.array([[fields.get(name, 0.0) for name in LEVEL.names or ()]])
 
 
-def steady_level(best: float = 0.0, spread: float = 0.0, has_ended: bool = False) -> np.ndarray:
+def steady_level(best: float = 0.0, spread: float = 0.0, has_ended: bool = False, sparse: bool = False) -> np.ndarray:
     if has_ended:
-        return _row(curiosity=CURIOSITY)
-    return _row(rate=best + _MARGIN * spread, curiosity=CURIOSITY, margin=_MARGIN * spread + CURIOSITY)
+        return _row(curiosity=CURIOSITY, sparse=sparse)
+    return _row(rate=best + _MARGIN * spread, curiosity=CURIOSITY, margin=_MARGIN * spread + CURIOSITY, sparse=sparse)
 
 
 def level_for(sample: Early, states: np.ndarray, reached: np.ndarray, gamma: float, can_search: bool) -> np.ndarray:
@@ -54,7 +55,7 @@ def level_for(sample: Early, states: np.ndarray, reached: np.ndarray, gamma: flo
     steers = _share_repeated(pairs[~ended], reached[~ended]) >= _STEERED
     is_certain = _share_repeated(pairs, np.column_stack([rewards, reached])) >= _CERTAIN
     if len(rewards) < _FEWEST_STEPS or seeks_goal or is_certain or (steers and (ended.any() or not can_search)):
-        return steady_level(rewards.max(), np.ptp(rewards), bool(ended.any()))
+        return steady_level(rewards.max(), np.ptp(rewards), bool(ended.any()), (rewards == 0).mean() >= _USUAL)
     evidence = np.where(ended, horizon(gamma), 1.0).sum()
     return _row(rate=rewards.sum() / evidence if gamma < 1 else 0.0, noisy=1.0, steers=steers, evidence=evidence)
 
@@ -76,7 +77,7 @@ def level_of(agent: Any) -> np.ndarray:
 def calls_for_restart(found: np.ndarray, agent: Any) -> bool:
     """Whether the agent has learned from another level than the one found."""
     new, old = found.view(LEVEL)[0, 0], level_of(agent)[0]
-    return bool(new.noisy or old.noisy or (new.rate, new.margin) != (old.rate, old.margin))
+    return bool(new.noisy or old.noisy or any(new[name] != old[name] for name in ("rate", "margin", "sparse")))
 
 
 class Lift(NamedTuple):

@@ -27,6 +27,7 @@ from .rule import Kernel, State, appraise, locate, q_values, update
 from .tiles import FIRST_ACTION, ROWS, Tiles, lay_tiles, level_units
 
 _NOISY_BETA_POWER = 0.2
+_TILES_AVERAGED_AFTER = 40
 
 
 class SBQ(Adapting):
@@ -162,6 +163,8 @@ class SBQ(Adapting):
         settings = (self.kernel_alpha.schedule, self.beta0, self._beta_power(self.task_is_noisy), self.normalize)
         kernel = Kernel(views.kernel_q, views.beta, views.sent, views.share, weights, *settings)
         policy, table = super().compiled_state()
+        if len(self._tiles.rows):  # a rare state's few visits may be long past, while its tiles have gone on learning
+            table = table._replace(averaged_after=_TILES_AVERAGED_AFTER)
         return State(policy, table, kernel, self._graph, self._tiles)
 
     def value_parts(self, obs: Any) -> dict[str, torch.Tensor]:

@@ -43,9 +43,9 @@ class Adapting(TabularAgent):
     def _default_alpha(self) -> Schedule:
         if self.task_is_noisy:
             return by_visits(0.8, 0.75, 12)
-        # Until an episode terminates, values have far to fall, and need large steps for long.
-        has_ended = len(self._arrays["centring"]) and not level_of(self)[0].margin
-        return by_visits(1, 0.7, 10) if has_ended else super()._default_alpha()
+        # Values that must fall far from their start need large steps for long. With sparse rewards and ends, none must.
+        record = level_of(self)[0]
+        return by_visits(1, 0.7, 10) if record.sparse and not record.margin else super()._default_alpha()
 
     def attend(self) -> None:
         lift = end_search(self)

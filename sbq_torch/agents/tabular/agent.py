@@ -169,6 +169,7 @@ class TabularAgent(Rows):
             level=level,
             noisy=bool(level[0].noisy),
             average=arrays["greedy_average"],
+            averaged_after=3,
             searches=bool(len(arrays["search_depth"])),
             search=arrays["search_depth"],
             judges=bool(len(arrays["centring"])),

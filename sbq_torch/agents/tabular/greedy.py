@@ -43,7 +43,7 @@ def tabular_rules(q_values: Values, appraise: Callable[..., tuple[int, float]], 
     def greedy_values(agent: Any, obs: np.ndarray, out: np.ndarray) -> None:
         table = agent.table
         row, unknown = appraise(agent, obs, out)
-        averaged = table.noisy and row >= 0 and _state_visits(table, row) > _RECENCY
+        averaged = table.noisy and row >= 0 and _state_visits(table, row) > table.averaged_after
         for action in range(len(out)):
             table.known[action] = out[action] != unknown or (row >= 0 and table.visits[row, action] > 0)
             stored = table.average[row, action] if averaged else out[action]

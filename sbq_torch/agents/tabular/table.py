@@ -28,6 +28,7 @@ class Table(NamedTuple):
     level: np.ndarray  # one record, from which the values in the tables are measured
     noisy: bool
     average: np.ndarray  # on a noisy task: each state's values, averaged over its visits
+    averaged_after: int  # the visits to a state before which its latest values serve instead
     searches: bool
     search: np.ndarray  # see `search.py`
     judges: bool  # whether `forward` gives the greedy values
