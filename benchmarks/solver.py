@@ -17,7 +17,7 @@ from sbq_envs import task
 from sbq_torch import model_from_arrays
 
 GAMMA, ROUNDS = 0.99, 3
-METHODS = [("mpi", "standard"), ("pi", "standard")]  # of mdpsolver; its Gauss-Seidel updates took far longer
+METHODS = [("mpi", "standard"), ("pi", "standard")]  # of mdpsolver, which is timed with the faster
 # Zipkin (2008), by demand and penalty, for lead times 1 to 4.
 LOST_SALES = {
     ("poisson", 4): (4.041, 4.395, 4.599, 4.729),
@@ -125,6 +125,7 @@ def speed():
             own, other = (statistics.median(side[0] for side in sides) for sides in zip(*timed, strict=True))
             row += [f"{own:.2f}"] * (len(row) == 2) + [f"{other:.2f} ({other / own:.1f}x, {' '.join(best)})"]
         rows.append(row)
+        print(*row, flush=True)
     print(markdown(["Table", "States x actions x outcomes", "Ours, s", "mdpsolver to 1e-8", "to 1e-3"], rows))
 
 

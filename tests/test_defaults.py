@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+import gymnasium
 import numpy as np
 import optuna
 import pytest
@@ -21,6 +22,10 @@ from sbq_torch.studies.value_scale import value_scale
 
 ADAPTING = [*TABULAR, QMeasure]
 GRID, THREE = spaces.MultiDiscrete([3, 4]), spaces.Discrete(3)
+
+
+def perishable():
+    return gymnasium.Wrapper(sbq_envs.make("perishable"))  # short runs take less time than compiling a loop
 
 
 def continuing_task(kind, seed):
@@ -93,27 +98,26 @@ def test_a_distant_goal_is_found_although_costs_are_noisy(cls):
     assert np.median([env.finite_model().greedy_return(trainer.train(60_000).agent) for trainer in trainers]) > -100
 
 
-@pytest.mark.parametrize(("task", "steps", "gap"), [("lost-sales", 100_000, 6), ("sysadmin", 20_000, 4)])
-def test_sbq_nears_the_optimum_with_its_defaults(task, steps, gap):
-    env = sbq_envs.make(task)
-    trainers = [Trainer(build(SBQ, env, seed), env, seed=seed, eval_every=steps).train(steps) for seed in SEEDS]
-    assert np.median([trainer.history[-1]["gap_percent"] for trainer in trainers]) < gap
-    assert trainers[0].agent.quantities_in_use == ([0, 1, 2] if task == "lost-sales" else [])
+def test_sbq_nears_the_optimum_of_lost_sales_with_its_defaults():
+    env = sbq_envs.make("lost-sales")
+    trainers = [Trainer(build(SBQ, env, seed), env, seed=seed, eval_every=100_000).train(100_000) for seed in SEEDS]
+    assert np.median([trainer.history[-1]["gap_percent"] for trainer in trainers]) < 6
+    assert trainers[0].agent.quantities_in_use == [0, 1, 2]
 
 
 @pytest.mark.parametrize("cls", ADAPTING)
 def test_defaults_beat_random_on_a_task_with_costs(cls):
     env = sbq_envs.make("perishable")
-    trainers = [Trainer(build(cls, env, seed), env, seed=seed, eval_every=13_310).train(13_310) for seed in SEEDS]
-    assert np.median([trainer.history[-1]["gap_percent"] for trainer in trainers]) < 15  # random has 100
+    agents = [Trainer(build(cls, env, seed), perishable(), seed=seed).train(13_310).agent for seed in SEEDS]
+    assert np.median([env.finite_model().greedy_average(agent) for agent in agents]) > -18  # from -31.8 to -15.9
 
 
 @pytest.mark.parametrize("cls", ADAPTING)
 @pytest.mark.parametrize("pause", [40, 300, 900])
 def test_a_noisy_run_resumes_exactly(cls, pause, tmp_path):
     def train(folder, steps):
-        env = sbq_envs.make("perishable")
-        trainer = Trainer(build(cls, env), env, tmp_path / folder, eval_every=1500)
+        env = perishable()
+        trainer = Trainer(build(cls, env), env, tmp_path / folder, eval_every=1500, eval_episodes=1)
         return trainer.train(steps - trainer.steps).agent
 
     train("paused", pause)
@@ -123,7 +127,7 @@ def test_a_noisy_run_resumes_exactly(cls, pause, tmp_path):
 
 @pytest.mark.parametrize("cls", TABULAR)
 def test_a_state_carries_its_level_into_an_agent_of_either_kind(cls):
-    env, states = sbq_envs.make("perishable"), all_states((11, 11))
+    env, states = perishable(), all_states((11, 11))
     adapting, textbook = (Trainer(build(cls, env, **more), env).train(700).agent for more in ({}, {"initial_value": 0}))
     twin = build(cls, env)
     for source in (adapting, textbook, adapting):

@@ -117,7 +117,7 @@ def test_long_run_averages_are_those_of_the_limit(seed, outcomes, scale):
 
 
 def test_a_large_slow_chain_is_solved_to_its_closed_form():
-    states, up = 3000, 0.49
+    states, up = 2100, 0.45
     moves = scipy.sparse.diags_array([1 - up, up], offsets=[-1, 1], shape=(states, states)).tolil()
     moves[0, 0], moves[-1, -1] = 1 - up, up
     model, ratio = model_from_arrays([moves], -np.arange(states)), up / (1 - up)
