@@ -10,6 +10,7 @@ import tomllib
 from pathlib import Path
 
 import variants
+from defaults_study import TEXTBOOK
 from paper_study import AS_TABLES, SAMPLED, TRIALS, TUNING_SEEDS
 from paper_tables import EXACT_TASKS, markdown, speed_up, steps_text
 
@@ -33,7 +34,7 @@ HELD_OUT = {
 def curves(cls, env, steps, settings=None, growth=0.05, episodes=100):
     histories = []
     for seed in SEEDS:
-        agent = cls(env.observation_space, env.action_space, seed=seed, **(settings or {}))
+        agent = cls(env.observation_space, env.action_space, seed=seed, **TEXTBOOK | (settings or {}))
         trainer = Trainer(agent, env, seed=seed, eval_every=100, eval_growth=growth, eval_episodes=episodes)
         histories.append(trainer.train(steps).history)
     return Curves.from_histories(histories)

@@ -60,7 +60,8 @@ def ship(out, _jobs):
 
 
 def study(agents):
-    return lambda out, jobs: run_study(plan_study(TASKS, agents, range(10), out / "runs", settings=AS_TABLES), jobs)
+    settings = AS_TABLES | {"needs_evidence": False}  # as for the authors' agents
+    return lambda out, jobs: run_study(plan_study(TASKS, agents, range(10), out / "runs", settings=settings), jobs)
 
 
 def dqn(out, jobs):

@@ -16,8 +16,8 @@ import sbq_envs
 from sbq_envs import task
 from sbq_torch import model_from_arrays
 
-GAMMA, ROUNDS = 0.99, 3
-METHODS = [("mpi", "standard"), ("pi", "standard")]  # of mdpsolver, which is timed with the faster
+GAMMA = 0.99
+ALGORITHMS = "mpi", "pi", "vi"  # of mdpsolver, of which the fastest counts
 # Zipkin (2008), by demand and penalty, for lead times 1 to 4.
 LOST_SALES = {
     ("poisson", 4): (4.041, 4.395, 4.599, 4.729),
@@ -103,12 +103,12 @@ def speed():
             by_pair = [part.tolist() for part in np.split(column, cuts)]
             lists[key] = [by_pair[state * actions : (state + 1) * actions] for state in range(states)]
 
-        def theirs(tolerance, algorithm="mpi", update="standard", lists=lists):
+        def theirs(tolerance, algorithm, lists=lists):
             """Only the solving is timed, and not the loading of its lists."""
             model = mdpsolver.model()
             model.mdp(GAMMA, **lists)
             started = time.perf_counter()
-            model.solve(algorithm, tolerance, update, parallel=False)
+            model.solve(algorithm, tolerance, parallel=False)
             return time.perf_counter() - started, np.array(model.getValueVector())
 
         def ours(chances=chances, rewards=rewards):
@@ -119,11 +119,10 @@ def speed():
 
         row = [name, f"{states:,} x {actions} x {chances.nnz / rewards.size:.0f}"]
         for tolerance in (1e-8, 1e-3):  # the second is its default; ours is always 1e-10 of the smallest reward
-            best = min(METHODS, key=lambda method, tolerance=tolerance: theirs(tolerance, *method)[0])
-            timed = [(ours(), theirs(tolerance, *best)) for _ in range(ROUNDS)]
-            assert np.abs(timed[0][0][1] - timed[0][1][1]).max() < 100 * tolerance
-            own, other = (statistics.median(side[0] for side in sides) for sides in zip(*timed, strict=True))
-            row += [f"{own:.2f}"] * (len(row) == 2) + [f"{other:.2f} ({other / own:.1f}x, {' '.join(best)})"]
+            own, other = zip(*((ours(), theirs(tolerance, algorithm)) for algorithm in ALGORITHMS), strict=True)
+            assert np.abs(own[0][1] - other[0][1]).max() < 100 * tolerance
+            own, best = statistics.median(seconds for seconds, _ in own), min(seconds for seconds, _ in other)
+            row += [f"{own:.2f}"] * (len(row) == 2) + [f"{best:.2f} ({best / own:.1f}x)"]
         rows.append(row)
         print(*row, flush=True)
     print(markdown(["Table", "States x actions x outcomes", "Ours, s", "mdpsolver to 1e-8", "to 1e-3"], rows))
