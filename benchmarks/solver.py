@@ -1,9 +1,10 @@
 """The exact solver: the published optima, its speed beside mdpsolver's, and its memory on a large table.
 
-python benchmarks/solver.py optima speed memory          (speed needs `pip install mdpsolver`)
+python benchmarks/solver.py optima speed memory          (speed needs `pip install mdpsolver`; ONLY=name picks a table)
 """
 
 import argparse
+import os
 import resource
 import statistics
 import time
@@ -91,11 +92,12 @@ def speed():
     tables = {
         "lost sales, lead time 4": lambda: as_arrays("lost-sales", lead_time=4),
         "criss-cross, 0.9 and 1": lambda: as_arrays("criss-cross", arrival=0.9, max_queue=50),
-        "sysadmin": lambda: as_arrays("sysadmin"),
         "random": lambda: random_arrays(20_000, 50, 5),
     }
     rows = []
     for name, make in tables.items():
+        if os.environ.get("ONLY", "") not in name:
+            continue
         chances, rewards = make()
         (states, actions), cuts = rewards.shape, chances.indptr[1:-1]
         lists = {"rewards": rewards.tolist()}
