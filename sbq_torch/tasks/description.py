@@ -49,7 +49,7 @@ def is_continuing(env: Any) -> bool:
 
 def gap_percent(found: float, best: float) -> float:
     """How far a reward falls short of the best. For costs, that is their ratio less 1."""
-    return 100 * (best - found) / abs(best)
+    return round(100 * (best - found) / abs(best), 7) + 0.0  # so that an optimal policy's is 0, with no sign
 
 
 def heuristic_gap(env: Any) -> float | None:
