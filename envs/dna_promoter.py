@@ -15,10 +15,11 @@ from sbq_torch.jit import inline, signed, unsigned
 from sbq_torch.spaces.metric import Metric
 from sbq_torch.streams import bits
 from sbq_torch.tasks.compiled import CompiledEnv, Dynamics
+from sbq_torch.tasks.enumeration import all_states
 from sbq_torch.tasks.model import FiniteModel
 
 from . import drawing
-from .task import MAX_MODEL_ENTRIES, all_states, once_per_task, successors
+from .task import MAX_MODEL_ENTRIES, once_per_task, successors
 
 BASES = "ACGT"
 MOTIFS = ("TATAAT", "TATAAA", "TATATT", "TAAAAT")

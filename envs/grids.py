@@ -18,11 +18,12 @@ from sbq_torch.jit import inline
 from sbq_torch.spaces.metric import ANY, Metric
 from sbq_torch.streams import below, uniform
 from sbq_torch.tasks.compiled import CompiledEnv, Dynamics
+from sbq_torch.tasks.enumeration import all_states
 from sbq_torch.tasks.model import FiniteModel
 from sbq_torch.tasks.protocols import GridView
 
 from . import drawing
-from .task import MAX_MODEL_ENTRIES, all_states, once_per_task, successors
+from .task import MAX_MODEL_ENTRIES, once_per_task, successors
 
 SYMBOLS = ".#x"
 OPEN, WALL, DANGER = range(3)

@@ -95,10 +95,6 @@ def successors(env: CompiledEnv, params: Any, states: np.ndarray) -> Successors:
     return Successors(states, np.searchsorted(states @ strides, moved @ strides), job.reward, job.terminated)
 
 
-def all_states(*sizes: int) -> np.ndarray:
-    return np.ascontiguousarray(np.indices(sizes).reshape(len(sizes), -1).T)
-
-
 def read_links(links: Any, last_node: int) -> np.ndarray:
     """A network's links, as [links, 2]."""
     if not isinstance(links, list | tuple) or not links:

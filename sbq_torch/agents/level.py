@@ -74,6 +74,12 @@ def level_of(agent: Any) -> np.ndarray:
     return (stored if len(stored) else _row()).view(LEVEL)[:, 0]
 
 
+def value_of_level(agent: Any) -> float:
+    """The value from which an agent's stored ones are measured."""
+    agent._follow_buffers()
+    return float(level_of(agent)[0].rate * horizon(agent.gamma))
+
+
 def calls_for_restart(found: np.ndarray, agent: Any) -> bool:
     """Whether the agent has learned from another level than the one found."""
     new, old = found.view(LEVEL)[0, 0], level_of(agent)[0]

@@ -13,6 +13,7 @@ from sbq_torch.streams import CHANCE, DEPTH, NO_OTHER, SCRIPT
 
 from .compiled import CompiledEnv, Dynamics, observe_state
 from .model import FiniteModel
+from .scoring import Entries
 
 MAX_ENTRIES = 2**25  # of 21 bytes each
 _MAX_DRAWS = 1024  # in one step
@@ -33,12 +34,7 @@ class _Job(NamedTuple):
     latest: np.ndarray  # by (state, terminated): the latest entry that leads there
     used: np.ndarray
     start: np.ndarray
-    offsets: np.ndarray
-    probability: np.ndarray
-    next_state: np.ndarray
-    reward: np.ndarray
-    terminated: np.ndarray
-    reward_variance: np.ndarray
+    model: Entries
 
 
 class _Outside(Exception):
@@ -77,7 +73,7 @@ def _number(job: _Job) -> int:
 
 @inline
 def _is_full(job: _Job) -> bool:
-    return job.used[_ENTRIES] == len(job.reward) or job.used[_RUNS] > _RUNS_PER_ENTRY * len(job.reward)
+    return job.used[_ENTRIES] == len(job.model.reward) or job.used[_RUNS] > _RUNS_PER_ENTRY * len(job.model.reward)
 
 
 @inline
@@ -86,16 +82,16 @@ def _note(job: _Job, pair: int, reward: float, terminated: bool) -> None:
     chance = job.stream.view(np.float64)[CHANCE]
     if not chance:
         return
-    reached, ended = _number(job), int(terminated)
+    model, reached, ended = job.model, _number(job), int(terminated)
     entry = job.latest[reached, ended]
-    if entry < job.offsets[pair]:
+    if entry < model.offsets[pair]:
         entry = job.latest[reached, ended] = job.used[_ENTRIES]
         job.used[_ENTRIES] += 1
-        job.next_state[entry], job.terminated[entry], job.reward[entry] = reached, terminated, reward
-    job.probability[entry] += chance
-    surprise = reward - job.reward[entry]
-    job.reward[entry] += surprise * chance / job.probability[entry]
-    job.reward_variance[pair] += chance * surprise * (reward - job.reward[entry])
+        model.next_state[entry], model.terminated[entry], model.reward[entry] = reached, terminated, reward
+    model.probability[entry] += chance
+    surprise = reward - model.reward[entry]
+    model.reward[entry] += surprise * chance / model.probability[entry]
+    model.reward_variance[pair] += chance * surprise * (reward - model.reward[entry])
 
 
 @functools.cache
@@ -120,10 +116,14 @@ def _lister(dynamics: Dynamics) -> Callable[[Any, int, int], bool]:
                 reward, terminated = step(job.params, job.state, action, job.stream)
                 _note(job, pair, float(reward), bool(terminated))
                 more = _turn(job.stream)
-            job.offsets[pair + 1] = job.used[_ENTRIES]
+            job.model.offsets[pair + 1] = job.used[_ENTRIES]
         return not _is_full(job)
 
     return list_pairs
+
+
+def all_states(*sizes: int) -> np.ndarray:
+    return np.ascontiguousarray(np.indices(sizes).reshape(len(sizes), -1).T)
 
 
 def enumerate_model(env: CompiledEnv, max_entries: int = MAX_ENTRIES) -> FiniteModel | None:
@@ -138,12 +138,13 @@ def enumerate_model(env: CompiledEnv, max_entries: int = MAX_ENTRIES) -> FiniteM
     count, pairs = math.prod(sizes), math.prod(sizes) * actions
     if pairs >= room:
         return None
-    states = (np.indices(sizes).reshape(len(sizes), -1).T + axes.low).astype(env.state.dtype, order="C")
+    states = (all_states(*sizes) + axes.low).astype(env.state.dtype, order="C")
     scratch = env.state.copy(), np.zeros(SCRIPT + 2 * _MAX_DRAWS, np.int64), np.ones(actions, bool)
-    counts = np.full((count, 2), -1), np.zeros(2, np.int64), np.zeros(count), np.zeros(pairs + 1, np.int64)
+    counts = np.full((count, 2), -1), np.zeros(2, np.int64), np.zeros(count)
     # Memory that is never touched costs nothing.
     columns = np.zeros(room), np.zeros(room, np.int32), np.zeros(room), np.zeros(room, bool)
-    job = _Job(env.params, states, axes.low, np.array(sizes), *scratch, *counts, *columns, np.zeros(pairs))
+    model = Entries(np.zeros(pairs + 1, np.int64), *columns, np.zeros(pairs))
+    job = _Job(env.params, states, axes.low, np.array(sizes), *scratch, *counts, model)
     packed, list_pairs = Packed(job), _lister(env.dynamics)
     try:
         if not all(list_pairs(packed, at, min(at + _PAIRS_PER_CALL, pairs)) for at in range(0, pairs, _PAIRS_PER_CALL)):
@@ -154,6 +155,5 @@ def enumerate_model(env: CompiledEnv, max_entries: int = MAX_ENTRIES) -> FiniteM
         return None
     if job.stream[0]:
         raise InputError(f"to be enumerated, {name} must draw only with choose and happens from sbq_torch.streams")
-    entries = {name: getattr(job, name)[: job.used[_ENTRIES]] for name in _BY_ENTRY}
-    more: dict[str, Any] = {"max_steps": env.max_steps, "reward_variance": job.reward_variance}
-    return FiniteModel(axes.batch(states), job.start, job.offsets, **entries, **more)
+    used = {field: getattr(model, field)[: job.used[_ENTRIES]] for field in _BY_ENTRY}
+    return FiniteModel(axes.batch(states), job.start, max_steps=env.max_steps, **model._asdict() | used)

@@ -154,11 +154,9 @@ class Trainer:
             history.pop()  # it was there only to close a shorter run
         writing: Any = contextlib.nullcontext()
         if self._recorder:
-            notes: dict[str, Any] = {
-                "steps": last,
-                "scores": score_range_of(self._examiner.task, self.protocol.max_steps),
-            }
-            notes["heuristic_gap"] = heuristic_gap(self._examiner.task)
+            task = self._examiner.task
+            scores = score_range_of(task, self.protocol.max_steps)
+            notes = {"steps": last, "scores": scores, "heuristic_gap": heuristic_gap(task)}
             writing = self._recorder.writing(history, self._status(finished=False), notes)
         with deferring_interrupts(self._rollout.progress), writing:
             try:

@@ -9,7 +9,15 @@ from gymnasium import Space
 
 from sbq_torch.agents import early, health
 from sbq_torch.agents.compiled import CompiledAgent
-from sbq_torch.agents.level import Lift, calls_for_restart, end_search, horizon, level_for, level_of, steady_level
+from sbq_torch.agents.level import (
+    Lift,
+    calls_for_restart,
+    end_search,
+    level_for,
+    level_of,
+    steady_level,
+    value_of_level,
+)
 from sbq_torch.agents.rules import Rules
 from sbq_torch.errors import InputError, flag, number, one_of, whole
 from sbq_torch.jit import Packed
@@ -241,8 +249,7 @@ class QMeasure(CompiledAgent):
     @property
     def value_level(self) -> float:
         """The value from which the targets in nu are measured."""
-        self._follow_buffers()
-        return float(level_of(self)[0].rate * horizon(self.gamma))
+        return value_of_level(self)
 
     def measures(self) -> Measures:
         """A copy of both measures. On a lattice, the atoms are its nodes."""

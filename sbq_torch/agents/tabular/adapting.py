@@ -6,7 +6,15 @@ import numpy as np
 from gymnasium import Space
 
 from sbq_torch.agents import early
-from sbq_torch.agents.level import Lift, calls_for_restart, end_search, horizon, level_for, level_of, steady_level
+from sbq_torch.agents.level import (
+    Lift,
+    calls_for_restart,
+    end_search,
+    level_for,
+    level_of,
+    steady_level,
+    value_of_level,
+)
 from sbq_torch.schedules import Schedule, by_visits
 from sbq_torch.spaces.factors import Factors
 
@@ -37,8 +45,7 @@ class Adapting(TabularAgent):
     @property
     def value_level(self) -> float:
         """The value from which those in `q` are measured."""
-        self._follow_buffers()
-        return float(level_of(self)[0].rate * horizon(self.gamma))
+        return value_of_level(self)
 
     def _default_alpha(self) -> Schedule:
         if self.task_is_noisy:

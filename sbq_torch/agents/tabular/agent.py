@@ -11,7 +11,7 @@ from gymnasium import Space
 
 from sbq_torch.agents import early, health
 from sbq_torch.agents.hooks import draw_initial_value
-from sbq_torch.agents.level import horizon, level_of, steady_level
+from sbq_torch.agents.level import level_of, steady_level, value_of_level
 from sbq_torch.errors import InputError, flag, number
 from sbq_torch.jit import Packed, inline, native
 from sbq_torch.schedules import Rate, Schedule, as_schedule, by_visits, linear
@@ -185,7 +185,7 @@ class TabularAgent(Rows):
 
     def check_values(self) -> None:
         super().check_values()
-        start = (self.initial_value or 0.0) + level_of(self)[0].rate * horizon(self.gamma)
+        start = (self.initial_value or 0.0) + value_of_level(self)
         health.check_growth(self._arrays["health"], self.gamma, self.steps, start, self.divergence_advice)
 
     def diagnostics(self) -> dict[str, float]:

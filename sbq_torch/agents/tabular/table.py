@@ -44,17 +44,17 @@ class State(NamedTuple):
 
 
 @inline
-def q_values(agent: Any, obs: np.ndarray, out: np.ndarray) -> None:
+def appraise(agent: Any, obs: np.ndarray, out: np.ndarray) -> tuple[int, float]:
+    """Write a state's values. Return its row, and the value there of an action about which nothing is known."""
     row = find(agent.table.directory, obs)
     for action in range(len(out)):
         out[action] = agent.table.q[row, action] if row >= 0 else agent.table.initial_value
+    return row, agent.table.initial_value
 
 
 @inline
-def appraise(agent: Any, obs: np.ndarray, out: np.ndarray) -> tuple[int, float]:
-    """`q_values`. Also return the state's row, and the value there of an action about which nothing is known."""
-    q_values(agent, obs, out)
-    return find(agent.table.directory, obs), agent.table.initial_value
+def q_values(agent: Any, obs: np.ndarray, out: np.ndarray) -> None:
+    appraise(agent, obs, out)
 
 
 @inline
