@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from .agents.baselines.dqn import DQN as DQN
     from .agents.baselines.random import RandomAgent as RandomAgent
     from .agents.compiled import CompiledAgent as CompiledAgent
+    from .agents.planning.agent import PlanningSBQ as PlanningSBQ
+    from .agents.planning.agent import PrioritizedSweeping as PrioritizedSweeping
     from .agents.q_measure.agent import QMeasure as QMeasure
     from .agents.registry import load as load
     from .agents.rules import Rules as Rules
@@ -43,6 +45,8 @@ _HOMES = {
     "Features": "spaces.features",
     "InputError": "errors",
     "Metric": "spaces.metric",
+    "PlanningSBQ": "agents.planning.agent",
+    "PrioritizedSweeping": "agents.planning.agent",
     "QLearning": "agents.tabular.q_learning",
     "QMeasure": "agents.q_measure.agent",
     "RandomAgent": "agents.baselines.random",

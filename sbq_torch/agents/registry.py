@@ -19,6 +19,8 @@ AGENTS = {
     "q-learning": "QLearning",
     "sbq": "SBQ",
     "adaptive-sbq": "AdaptiveSBQ",
+    "prioritized-sweeping": "PrioritizedSweeping",
+    "planning-sbq": "PlanningSBQ",
     "q-measure": "QMeasure",
     "dqn": "DQN",
     "random": "RandomAgent",

@@ -20,19 +20,10 @@ from sbq_torch.spaces.axes import within
 from sbq_torch.spaces.index import find_rows
 
 from .greedy import tabular_rules
-from .rows import Rows
 from .table import State, Table, appraise, count_visit, q_values
+from .tables import Tables
 
 _MAX_DELAY = 100.0
-
-
-class ValueTable(NamedTuple):
-    """A row for each state seen, in the order in which they were met."""
-
-    observations: np.ndarray  # a batch in the space's own units; on a Box axis, the centre of the bin
-    values: torch.Tensor  # [states, actions]: those that the agent acts on
-    visits: torch.Tensor
-    actions: np.ndarray  # the action of the largest value, and the first of them on a tie
 
 
 def _step_size(name: str, value: Any) -> Any:
@@ -65,7 +56,7 @@ def _no_update(agent: Any, obs: np.ndarray, action: int, reward: float, next_obs
     return False
 
 
-class TabularAgent(Rows):
+class TabularAgent(Tables):
     """An agent with tables of shape [rows, actions], which grow with the states seen. Read them with `table()`.
 
     alpha: the step size; a number or a schedule. None is c / (c + N - 1) at a pair's visit N, where c is
@@ -79,58 +70,18 @@ class TabularAgent(Rows):
     initial_value: Setting[Any] = Setting(0.0, number, fixed=True)
     needs_evidence = Setting(True, flag)
     rules = tabular_rules(q_values, appraise, _no_update)  # enough for a subclass written in Python
-    visits: torch.Tensor
 
     def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
-        if self.actions.continuous:
-            raise InputError(f"{type(self).__name__} needs discrete actions, not {action_space}; use QMeasure")
         self.add_table("q", self.initial_value)
         self.add_table("visits", dtype=np.int32)
-        self._add_optional_buffer("has_masks", np.zeros(0, dtype=bool))
         self._add_optional_buffer("centring", steady_level()[:0])
         for name in ("greedy_average", "search_depth"):
             self._add_optional_buffer(name, np.zeros((0, self.actions.count)))
             self._fills[name] = 0.0
         self._start(self._binning.factors())
 
-    def table(self) -> ValueTable:
-        """A copy of what has been learned about each state seen.
-
-        After a task with masks it holds only the actions that have been tried, since no others are known to be
-        allowed: the rest have the value minus infinity, and states where none has been tried are left out.
-        """
-        digits = self.seen.numpy()
-        firsts = np.sort(np.unique(digits, axis=0, return_index=True)[1])  # moved bins can give a state two rows
-        observations = self.axes.batch(self._factors.observations(digits[firsts]))
-        with torch.no_grad():
-            values = self.greedy_values(observations)
-        visits = self.lookup("visits", observations).long().to(values.device)
-        if len(self._arrays["has_masks"]):
-            acted = visits.any(dim=1)
-            values = values.masked_fill(visits == 0, -torch.inf)[acted]
-            observations, visits = observations[acted.cpu().numpy()], visits[acted]
-        return ValueTable(observations, values, visits, self.actions.batch(values.argmax(dim=1).cpu().numpy()))
-
-    def _note_masks(self) -> None:
-        if not len(self._arrays["has_masks"]):
-            self._hold("has_masks", np.ones(1, dtype=bool))
-
     # For subclasses
-
-    def add_table(self, name: str, fill: float | None = 0.0, *, dtype: Any = float, columns: int | None = None) -> None:
-        """Add a buffer that grows with the states seen. It has a column per action unless `columns` is given."""
-        if name in self._arrays:
-            raise InputError(f"every {type(self).__name__} has its own {name}; give your table another name")
-        self._fills[name] = fill = fill or 0  # an `initial_value` may be None
-        shape = len(self._arrays["states"]), columns or self.actions.count
-        self.add_buffer(name, np.full(shape, fill, dtype=dtype), grows=True)
-
-    @property
-    def tables(self) -> SimpleNamespace:
-        """NumPy views of the tables, by name. `row` can replace them, so fetch them after it."""
-        self._follow_buffers()
-        return self._table_views
 
     def row(self, obs: Any) -> int:
         """The row of an observation, which gets one now if it is new."""
@@ -148,11 +99,6 @@ class TabularAgent(Rows):
     def visit(self, row: int, action: int) -> float:
         """Count a visit to a row and an action's index, and return the step size for it."""
         return _visit((self._binding or self._bound()).state(), row, action)
-
-    def lookup(self, name: str, obs: Any) -> torch.Tensor:
-        """Copy a table's rows for a batch of observations. States never seen get the table's initial fill."""
-        table, rows = vars(self.tables)[name], find_rows(Packed(self._directory), self.axes.checked(obs))
-        return torch.from_numpy(np.where(rows[:, None] >= 0, table[rows], self._fills[name]))
 
     def compiled_state(self) -> Any:
         """A `State`. A subclass that needs more gives its own NamedTuple these two fields too."""
@@ -187,14 +133,6 @@ class TabularAgent(Rows):
         super().check_values()
         start = (self.initial_value or 0.0) + value_of_level(self)
         health.check_growth(self._arrays["health"], self.gamma, self.steps, start, self.divergence_advice)
-
-    def diagnostics(self) -> dict[str, float]:
-        visits = self.tables.visits[: len(self.seen)]
-        return super().diagnostics() | {
-            "train/td_error": health.mean_error(self._arrays["health"], self.steps),
-            "train/states_seen": len(visits),
-            "train/pairs_visited": np.count_nonzero(visits) / max(visits.size, 1),
-        }
 
     @classmethod
     def search_space(cls, trial: Any) -> dict[str, Any]:

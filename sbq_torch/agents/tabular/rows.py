@@ -25,7 +25,7 @@ _FIRST_REVIEW = 16  # fewer transitions say nothing about a scale
 
 
 class Rows(CompiledAgent):
-    """The part of `TabularAgent` that keeps its tables in step. That adds the tables, and then calls `_start`."""
+    """The part of an agent that keeps its tables in step. A subclass adds the tables, and then calls `_start`."""
 
     bins: Setting[Any] = Setting(None, fixed=True)
     divergence_advice = "lower alpha, or check the rewards"

@@ -1,0 +1,1 @@
+"""Agents that keep counts of their transitions, and plan on them."""

@@ -1,0 +1,128 @@
+"""Cells: the transitions that agree on a few columns, whatever the other columns say.
+
+A tree finds rules, such as "north lowers the row". A cell remembers exceptions, such as one wall, and shares them with
+every state that differs only in factors that do not matter.
+"""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from sbq_torch.jit import Packed, inline, native
+
+from .sample import Sample
+from .trees import ZERO, Difference, key_factor, slot_for
+
+_BETAS = np.geomspace(0.1, 1000, 9)
+_ROWS = 2000  # for choosing the columns of a noisy target
+
+
+def new_slots(count: int) -> np.ndarray:
+    return np.zeros((2 << count.bit_length(), 2), np.int64)
+
+
+@native
+def fill_slots(slots: np.ndarray, keys: np.ndarray, entries: np.ndarray) -> None:
+    """Where a key is there already, its entry is written back to `entries`."""
+    for at in range(len(keys)):
+        slot = slot_for(slots, keys[at])
+        if slots[slot, 1]:
+            entries[at] = slots[slot, 1]
+        slots[slot, 0], slots[slot, 1] = keys[at], entries[at]
+
+
+def first_rows(keys: np.ndarray) -> np.ndarray:
+    """For each row, the first with the same key."""
+    entries = np.arange(1, len(keys) + 1)
+    fill_slots(new_slots(len(keys)), keys, entries)
+    return entries - 1
+
+
+def keys_of(sample: Sample, differences: list[Difference]) -> np.ndarray:
+    keys = np.zeros(len(sample.counts), np.int64)
+    for plus, minus in differences:
+        keys += key_factor(plus, minus) * (sample.contexts[plus] - sample.contexts[minus])
+    sample.work += (3000 + 2 * len(keys)) * len(differences)
+    return keys
+
+
+def fewest_columns(sample: Sample, choices: list[Difference], values: np.ndarray, negligible: float) -> list[Difference]:
+    """For a target without noise: drop the choices in order, for as long as no cell then holds two values.
+
+    Two factors, such as a position and a goal, are then replaced by their difference where that is enough.
+    """
+    kept, keys = list(choices), keys_of(sample, choices)
+
+    def replace(old: list[Difference], new: list[Difference]) -> None:
+        nonlocal keys
+        merged = keys - keys_of(sample, old) + keys_of(sample, new)
+        sample.work += 10_000 + 10 * len(keys)
+        if np.abs(values - values[first_rows(merged)]).max() <= negligible:
+            keys, kept[:] = merged, [choice for choice in kept if choice not in old] + new
+
+    for choice in choices:
+        replace([choice], [])
+    for first, second in itertools.combinations(sorted(kept), 2):
+        if first[1] == second[1] == ZERO and first in kept and second in kept and (first[0], second[0]) in sample.known:
+            replace([first, second], [(first[0], second[0])])
+    return kept
+
+
+class _Draws(NamedTuple):
+    cells: np.ndarray  # by row, as the first row in each
+    outcomes: np.ndarray  # likewise, of the same cell and class
+    counts: np.ndarray
+    chances: np.ndarray  # under the tree
+    tally: np.ndarray  # scratch
+
+
+@inline
+def _log_rising(start: float, count: float) -> float:
+    return math.log(start) if count == 1 else math.lgamma(start + count) - math.lgamma(start)
+
+
+@native
+def _gains(draws: _Draws, betas: np.ndarray, gains: np.ndarray) -> None:
+    """The evidence that cells are Dirichlet draws round their leaf's chances, against being just like the leaf."""
+    in_cell, in_outcome = draws.tally[0], draws.tally[1]
+    for row in range(len(draws.counts)):
+        in_cell[draws.cells[row]] += draws.counts[row]
+        in_outcome[draws.outcomes[row]] += draws.counts[row]
+    for row in range(len(draws.counts)):
+        for at in range(len(betas) if in_outcome[row] and in_cell[draws.cells[row]] > 1 else 0):
+            gains[at] += _log_rising(betas[at] * draws.chances[row], in_outcome[row])
+            gains[at] -= in_outcome[row] * math.log(draws.chances[row])
+            gains[at] -= _log_rising(betas[at], in_cell[row]) if in_cell[row] else 0.0
+
+
+def likeliest_columns(
+    sample: Sample, kept: list[Difference], choices: list[Difference], classes: np.ndarray, chances: np.ndarray
+) -> tuple[list[Difference], float]:
+    """For a noisy target: add choices to the tree's columns while the evidence grows. Return them with their beta.
+
+    The beta is infinite if cells tell no more than leaves do.
+    """
+
+    def best(columns: list[Difference], rows: slice, betas: np.ndarray) -> tuple[float, float]:
+        keys, gains = (keys_of(sample, columns) if not rows.step else few_keys + few[columns[-1]]), np.zeros(len(betas))
+        groups = first_rows(keys), first_rows(keys + classes[rows])
+        by_row = (np.ascontiguousarray(column[rows]) for column in (sample.counts, chances))
+        _gains(Packed(_Draws(*groups, *by_row, np.zeros((2, len(keys))))), betas, gains)
+        sample.work += 25_000 + (20 + 10 * len(betas)) * len(keys)
+        return gains.max(), betas[gains.argmax()]
+
+    rows, kept = slice(0, None, 1 + len(classes) // _ROWS), list(kept)
+    few = {choice: keys_of(sample, [choice])[rows] for choice in choices if choice not in kept} | {(ZERO, ZERO): 0}
+    price = math.log(1 + len(few))
+    while len(few) > 1:
+        few_keys = keys_of(sample, kept)[rows]
+        gains = {choice: best([choice], rows, _BETAS[[1, 4]])[0] - price * (choice[0] != ZERO) for choice in few}
+        chosen = max(gains, key=gains.__getitem__)
+        if chosen[0] == ZERO or gains[chosen] <= 0:
+            break
+        kept.append(chosen)
+        del few[chosen]
+    gain, beta = best(kept, slice(None), _BETAS)
+    return kept, beta if gain > 1 else math.inf

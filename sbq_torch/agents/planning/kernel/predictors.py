@@ -1,0 +1,112 @@
+"""One target's predictor: a tree, and over it the cells that have been seen."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .cells import fewest_columns, first_rows, keys_of, likeliest_columns
+from .sample import Sample, Tree
+from .trees import NODE, OUTCOME, ZERO, Difference
+
+_MOST_MIXED = 2**20  # cells times classes
+
+
+class Predictor(NamedTuple):
+    nodes: Any  # the tree's, and then one for each cell
+    outcomes: Any
+    columns: list[Difference]  # that make a cell
+    keys: np.ndarray  # of the cells
+
+
+class Cells(NamedTuple):
+    columns: list[Difference]
+    keys: np.ndarray
+    firsts: np.ndarray  # by cell: a row in it
+    of_row: np.ndarray
+
+
+def _cells(sample: Sample, columns: list[Difference]) -> Cells:
+    keys = keys_of(sample, columns)
+    first = first_rows(keys)
+    is_first = first == np.arange(len(first))
+    return Cells(columns, keys[is_first], np.flatnonzero(is_first), (np.cumsum(is_first) - 1)[first])
+
+
+def _table(groups: np.ndarray, count: int, classes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    kinds = classes.max() + 1
+    return np.bincount(groups * kinds + classes, weights, count * kinds).reshape(count, kinds)
+
+
+def _shares(table: np.ndarray) -> np.ndarray:
+    return table / np.maximum(table.sum(axis=1, keepdims=True), 1e-300)
+
+
+def _with_outcomes(nodes: Any, owners: np.ndarray, changes: np.ndarray, chances: np.ndarray) -> Any:
+    outcomes, bounds = np.zeros(len(owners), OUTCOME), np.searchsorted(owners, np.arange(len(nodes) + 1))
+    outcomes["change"], outcomes["chance"], nodes["first"], nodes["stop"] = changes, chances, bounds[:-1], bounds[1:]
+    return outcomes
+
+
+def leaf_means(sample: Sample, tree: Tree, values: np.ndarray) -> np.ndarray:
+    totals = (np.bincount(tree.leaves, weights, len(tree.nodes)) for weights in (sample.counts * values, sample.counts))
+    return next(totals) / np.maximum(next(totals), 1)
+
+
+def _plain_nodes(sample: Sample, tree: Tree) -> Any:
+    tree.nodes["doubt"] = 1 / (1 + np.bincount(tree.leaves, sample.support, len(tree.nodes)))
+    return tree.nodes
+
+
+def noisy_classes(sample: Sample, tree: Tree, choices: list[Difference], changes: np.ndarray, classes: np.ndarray) -> Predictor:
+    """A cell's chances are its own counts plus its leaf's chances, which fade."""
+    nodes, shares = _plain_nodes(sample, tree), _shares(_table(tree.leaves, len(tree.nodes), classes, sample.support))
+    columns, beta = likeliest_columns(sample, tree.columns, choices, classes, shares[tree.leaves, classes])
+    keys = np.zeros(0, np.int64)
+    if beta < math.inf and len((cells := _cells(sample, columns)).keys) * len(changes) <= _MOST_MIXED:
+        leaves, keys = tree.leaves[cells.firsts], cells.keys
+        own, scatter = _table(cells.of_row, len(keys), classes, sample.counts), (1 - (shares**2).sum(axis=1)) / (1 + beta)
+        added = np.zeros(len(keys), NODE)
+        added["doubt"] = nodes["doubt"][leaves] + (scatter[leaves] * beta / (beta + own.sum(axis=1)))
+        added["risk"] = scatter[leaves] * max(1 - beta, 0) * beta / (beta + own.sum(axis=1))
+        nodes["doubt"], nodes["risk"] = nodes["doubt"] + scatter, scatter * max(1 - beta, 0)
+        nodes, shares = np.concatenate([nodes, added]), np.vstack([shares, _shares(own + beta * shares[leaves])])
+    owners, found = np.nonzero(shares)
+    outcomes = _with_outcomes(nodes, owners, changes[found], shares[owners, found])
+    return Predictor(nodes, outcomes, columns if len(keys) else [], keys)
+
+
+def noisy_mean(sample: Sample, tree: Tree, values: np.ndarray) -> Predictor:
+    nodes = _plain_nodes(sample, tree)
+    nodes["mean"] = leaf_means(sample, tree, values)
+    return Predictor(nodes, np.zeros(0, OUTCOME), [], np.zeros(0, np.int64))
+
+
+def steady(sample: Sample, tree: Tree, choices: list[Difference], changes: np.ndarray | None, **target: Any) -> Predictor:
+    """For a target without noise, given as to `Sample.tree`. A cell is certain, and the tree guesses at new ones."""
+    values = target["values"][:, 0] if changes is None else target["classes"]
+    negligible, rank = target.get("negligible", 0.0), {column: -at for at, column in enumerate(tree.columns)}
+    varies = np.ptp(values) > negligible
+    ranked = sorted(choices, key=lambda column: rank.get(column, -len(rank))) if varies else []
+    cells = _cells(sample, fewest_columns(sample, ranked, values, negligible))
+    settled = [column for column in sample.known if {column} <= set(cells.columns) or {(column[0], ZERO), (column[1], ZERO)} <= set(cells.columns)]
+    if set(tree.columns) - set(settled):
+        tree = sample.tree(settled, **target)
+    count, leaves = len(tree.nodes), tree.leaves[cells.firsts]
+    classes = np.unique(np.round(values / (negligible or 1)), return_inverse=True)[1]
+    alike = np.unique(tree.leaves * (classes.max() + 1) + classes, return_inverse=True)[1]  # the same leaf and value
+    rows_alike, cells_alike = (np.bincount(rows)[alike[cells.firsts]] for rows in (alike, alike[cells.firsts]))
+    usual, order = np.zeros(count, np.int64), np.argsort(cells_alike, kind="stable")
+    usual[leaves[order]] = order  # by leaf: a cell with its commonest value
+    nodes, in_leaf = np.concatenate([tree.nodes, np.zeros(len(leaves), NODE)]), np.bincount(leaves, minlength=count)
+    nodes["doubt"] = np.append(1 - cells_alike[usual] / (in_leaf + 1), 1 / (1 + rows_alike)).clip(0, 1)
+    nodes["risk"] = nodes["doubt"] * varies
+    predicted, outcomes = values[np.append(cells.firsts[usual], cells.firsts)], np.zeros(0, OUTCOME)
+    if changes is None:
+        nodes["mean"] = predicted
+    else:
+        outcomes = _with_outcomes(nodes, np.arange(len(nodes)), changes[predicted], np.ones(len(nodes)))
+    sample.work += 100_000 + 60 * len(values)
+    if not varies:
+        return Predictor(nodes[count:], outcomes, [], np.zeros(0, np.int64))
+    return Predictor(nodes, outcomes, cells.columns, cells.keys)

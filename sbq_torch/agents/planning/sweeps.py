@@ -1,0 +1,192 @@
+"""A whole plan: write the model out from the states that matter most, and sweep it until the values settle."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sbq_torch.jit import inline, native, outline, unsigned
+
+from .guessing import guessed, improve_guess
+from .kernel.outcomes import MOST_SAMPLES
+from .model import describe, q_of, samples_for, store
+from .queue import pop, raise_priority
+from .state import HOPEFUL, SOBER, Queue, State
+
+_DETOUR = 0.05  # the weight of an action that is not the best, in choosing which states to expand
+_GUESS_ROWS = 30_000
+
+
+class Plan(NamedTuple):
+    agent: State  # with a graph that records
+    queue: Queue  # a state's priority is about the number of visits that it has had, or will get
+    order: np.ndarray  # the rows expanded
+    expanded: np.ndarray  # by row
+    backed_up: np.ndarray  # [rows, views]
+    expansion_budget: float
+    budget: float
+    continuing: bool  # no episode has ever terminated
+    precision: np.ndarray  # by view: the change in a sweep at which to stop, as a share of the values' spread
+    least_spread: float
+    starts: np.ndarray
+    start_chances: np.ndarray
+    new_start: float
+    most_restart: float
+
+
+@inline
+def _pairs_at(plan: Plan, position: int) -> Any:
+    actions = plan.agent.table.q.shape[1]
+    return plan.agent.graph.pairs[position * actions : (position + 1) * actions]
+
+
+@inline
+def _has_room(plan: Plan) -> bool:
+    graph, actions = plan.agent.graph, plan.agent.table.q.shape[1]
+    cursor, most = graph.cursor[0], 2 * MOST_SAMPLES * actions * (len(plan.agent.kernel.nodes) > 0)
+    fits = cursor.entries + most + plan.agent.ledger[0].links <= len(graph.chances)
+    fits &= graph.index.used[0] + most <= len(graph.values) or graph.index.row_limit >= len(graph.values)
+    return fits and cursor.expanded < len(plan.order) and cursor.work < plan.expansion_budget
+
+
+@outline
+def _expand(plan: Plan) -> None:
+    agent, graph, queue = plan.agent, plan.agent.graph, plan.queue
+    cursor, seen = graph.cursor[0], agent.table.directory.used[0]
+    while queue.size[0] and _has_room(plan):
+        row, pairs, entry = pop(queue), _pairs_at(plan, cursor.expanded), cursor.entries
+        known, best = row if row < seen else -1, -math.inf
+        plan.order[cursor.expanded], plan.expanded[row], cursor.expanded = row, True, cursor.expanded + 1
+        describe(agent, known, graph.index.states[row], pairs, 0, len(pairs), samples_for(agent, known))
+        for pair in pairs:
+            best = max(best, q_of(agent, pair, SOBER) if pair.allowed else -math.inf)
+        for pair in pairs:
+            flow = queue.priorities[row] * pair.share[SOBER] * (1.0 if q_of(agent, pair, SOBER) == best else _DETOUR)
+            best = math.inf if q_of(agent, pair, SOBER) == best else best
+            for at in range(entry, pair.stop):
+                if not plan.expanded[graph.next_rows[at]]:
+                    raise_priority(queue, graph.next_rows[at], flow * graph.chances[at], -1.0)
+            entry = pair.stop
+
+
+@inline
+def _back_up(plan: Plan, position: int, keep: bool) -> tuple[float, float, float, float]:
+    """A state's new values, and in each view the share of a rise in all values that they would take on."""
+    graph, pairs = plan.agent.graph, _pairs_at(plan, position)
+    entry = unsigned(graph.pairs[position * len(pairs) - 1].stop if position else 0)
+    sober, hopeful, sober_share, hopeful_share = -math.inf, -math.inf, 0.0, 0.0
+    restart = plan.agent.ledger[0].restart
+    for pair in pairs:
+        sober_sum = hopeful_sum = 0.0
+        for at in range(entry, unsigned(pair.stop)):
+            row, chance = unsigned(graph.next_rows[at]), graph.chances[at]
+            sober_sum, hopeful_sum = sober_sum + chance * graph.values[row, 0], hopeful_sum + chance * graph.values[row, 1]
+        entry = unsigned(pair.stop)
+        if keep:
+            pair.onward[SOBER], pair.onward[HOPEFUL] = sober_sum, hopeful_sum
+        if pair.allowed:
+            q = pair.base[SOBER] + pair.share[SOBER] * sober_sum
+            sober, sober_share = max(sober, q), pair.share[SOBER] * pair.mass if q > sober else sober_share
+            q = pair.base[HOPEFUL] + pair.share[HOPEFUL] * hopeful_sum + pair.ending * restart
+            hopeful, hopeful_share = max(hopeful, q), pair.share[HOPEFUL] * pair.mass if q > hopeful else hopeful_share
+    if sober == -math.inf:
+        return pairs[0].base[SOBER], pairs[0].base[HOPEFUL], 0.0, 0.0
+    return sober, hopeful, sober_share, hopeful_share
+
+
+@outline
+def _sweep(plan: Plan, backwards: bool, totals: np.ndarray) -> None:
+    """`totals` gets, by view: the weighted sums of the changes and of the leaks, the largest change, and the range."""
+    graph, count = plan.agent.graph, plan.agent.graph.cursor[0].expanded
+    into = plan.backed_up if plan.continuing else graph.values
+    for view in range(2):
+        totals[view, 0] = totals[view, 1] = totals[view, 2] = 0.0
+        totals[view, 3], totals[view, 4] = math.inf, -math.inf
+    for step in range(count):
+        position = count - 1 - step if backwards else step
+        row, found = plan.order[position], _back_up(plan, position, False)
+        for view in range(2):
+            change, weight, total = found[view] - graph.values[row, view], plan.queue.priorities[row], totals[view]
+            total[0], total[1] = total[0] + weight * change, total[1] + weight * (1.0 - found[2 + view])
+            total[2], total[3], total[4] = max(total[2], abs(change)), min(total[3], found[view]), max(total[4], found[view])
+            into[row, view] = found[view]
+    graph.cursor[0].work += graph.cursor[0].entries * 0.7 + count * (6 + 2 * plan.agent.table.q.shape[1])
+
+
+@outline
+def _shift(plan: Plan, view: int, change: float, leak: float) -> None:
+    """Where nothing ends, the level of the values would take hundreds of sweeps to settle. Move it there at once."""
+    graph, ledger = plan.agent.graph, plan.agent.ledger[0]
+    rise = change / leak if leak > 0 else 0.0
+    for row in range(graph.index.used[0]):
+        if plan.expanded[row]:
+            graph.values[row, view] = 0.9 * plan.backed_up[row, view] + 0.1 * graph.values[row, view] + rise * (1.0 - 0.9 * leak)
+        else:
+            graph.values[row, view] += rise
+    ledger.guess_level[view] += rise
+    graph.cursor[0].work += graph.index.used[0]
+
+
+@outline
+def _guess_the_rest(plan: Plan, totals: np.ndarray) -> None:
+    """Fit the guess to the states expanded, and value the others by it. The sober view allows for its error."""
+    agent, graph, ledger = plan.agent, plan.agent.graph, plan.agent.ledger[0]
+    count, squares = graph.cursor[0].expanded, 0.0
+    stride, sober, hopeful = 1 + count // _GUESS_ROWS, 0.0, 0.0
+    for position in range(count):
+        row = plan.order[position]
+        sober, hopeful = sober + graph.values[row, SOBER] / count, hopeful + graph.values[row, HOPEFUL] / count
+    for position in range(count - 1, -1, -stride):
+        row = plan.order[position]
+        values = graph.values[row]
+        error = improve_guess(agent.guess, graph.index.states[row], values[SOBER] - sober, values[HOPEFUL] - hopeful)
+        squares += error * error * stride / count
+    ledger.guess_level[SOBER], ledger.guess_level[HOPEFUL] = sober - agent.knobs[5] * math.sqrt(squares), hopeful
+    for row in range(graph.index.used[0]):
+        if not plan.expanded[row]:
+            found = guessed(agent.guess, graph.index.states[row])
+            for view in range(2):
+                graph.values[row, view] = min(ledger.guess_level[view] + found[view], totals[view, 4])
+    graph.cursor[0].work += len(agent.guess.parts) * (2 * count // stride + graph.index.used[0] - count)
+
+
+@outline
+def _publish(plan: Plan) -> None:
+    agent, table = plan.agent, plan.agent.table
+    for row in range(table.directory.used[0]):
+        table.rows[row].samples = 0
+        for view in range(2):
+            table.values[row, view] = agent.graph.values[row, view]
+    for position in range(agent.graph.cursor[0].expanded):
+        row = plan.order[position]
+        if row < table.directory.used[0]:
+            _back_up(plan, position, True)
+            for action, pair in enumerate(_pairs_at(plan, position)):
+                store(agent, row, action, pair)
+            table.rows[row].samples = samples_for(agent, row)
+
+
+@native
+def make_plan(plan: Plan, totals: np.ndarray) -> tuple[bool, int]:
+    """Return whether the budget was enough."""
+    agent, ledger, cursor = plan.agent, plan.agent.ledger[0], plan.agent.graph.cursor[0]
+    _expand(plan)
+    weight = 0.0
+    for position in range(cursor.expanded):
+        weight += plan.queue.priorities[plan.order[position]]
+    sweeps, settled = 0, False
+    while not settled and (cursor.work < plan.budget or not sweeps):
+        _sweep(plan, sweeps % 2 == 1, totals)
+        sweeps, settled, restart = sweeps + 1, True, plan.new_start * ledger.promise
+        for at, row in enumerate(plan.starts):
+            restart += plan.start_chances[at] * (agent.graph.values[row, HOPEFUL] - agent.graph.values[row, SOBER])
+        ledger.restart = min(max(restart, 0.0), plan.most_restart)
+        for view in range(2):
+            ledger.tolerance[view] = plan.precision[view] * max(totals[view, 4] - totals[view, 3], plan.least_spread)
+            settled &= totals[view, 2] <= ledger.tolerance[view]
+            if plan.continuing:
+                _shift(plan, view, totals[view, 0] / weight, totals[view, 1] / weight)
+        if len(agent.kernel.nodes) and not sweeps & (sweeps - 1):
+            _guess_the_rest(plan, totals)
+    _publish(plan)
+    return settled and not plan.queue.size[0], sweeps

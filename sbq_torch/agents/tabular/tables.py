@@ -1,0 +1,88 @@
+"""Declaring and reading the tables of an agent that has a row for each state seen."""
+
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import Space
+
+from sbq_torch.agents import health
+from sbq_torch.errors import InputError
+from sbq_torch.jit import Packed
+from sbq_torch.spaces.index import find_rows
+
+from .rows import Rows
+
+
+class ValueTable(NamedTuple):
+    """A row for each state seen, in the order in which they were met."""
+
+    observations: np.ndarray  # a batch in the space's own units; on a Box axis, the centre of the bin
+    values: torch.Tensor  # [states, actions]: those that the agent acts on
+    visits: torch.Tensor
+    actions: np.ndarray  # the action of the largest value, and the first of them on a tie
+
+
+class Tables(Rows):
+    """What `TabularAgent` and the planning agents share. A subclass adds the tables `q` and `visits`."""
+
+    visits: torch.Tensor
+
+    def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
+        if self.actions.continuous:
+            raise InputError(f"{type(self).__name__} needs discrete actions, not {action_space}; use QMeasure")
+        self._add_optional_buffer("has_masks", np.zeros(0, dtype=bool))
+
+    def table(self) -> ValueTable:
+        """A copy of what has been learned about each state seen.
+
+        After a task with masks it holds only the actions that have been tried, since no others are known to be
+        allowed: the rest have the value minus infinity, and states where none has been tried are left out.
+        """
+        digits = self._states_to_list()
+        firsts = np.sort(np.unique(digits, axis=0, return_index=True)[1])  # moved bins can give a state two rows
+        observations = self.axes.batch(self._factors.observations(digits[firsts]))
+        with torch.no_grad():
+            values = self.greedy_values(observations)
+        visits = self.lookup("visits", observations).long().to(values.device)
+        if len(self._arrays["has_masks"]):
+            acted = visits.any(dim=1)
+            values = values.masked_fill(visits == 0, -torch.inf)[acted]
+            observations, visits = observations[acted.cpu().numpy()], visits[acted]
+        return ValueTable(observations, values, visits, self.actions.batch(values.argmax(dim=1).cpu().numpy()))
+
+    def _states_to_list(self) -> np.ndarray:
+        return self.seen.numpy()
+
+    def _note_masks(self) -> None:
+        if not len(self._arrays["has_masks"]):
+            self._hold("has_masks", np.ones(1, dtype=bool))
+
+    def add_table(self, name: str, fill: float | None = 0.0, *, dtype: Any = float, columns: int | None = None) -> None:
+        """Add a buffer that grows with the states seen. It has a column per action unless `columns` is given."""
+        if name in self._arrays:
+            raise InputError(f"every {type(self).__name__} has its own {name}; give your table another name")
+        self._fills[name] = fill = fill or 0  # an `initial_value` may be None
+        shape = len(self._arrays["states"]), columns or self.actions.count
+        self.add_buffer(name, np.full(shape, fill, dtype=dtype), grows=True)
+
+    @property
+    def tables(self) -> SimpleNamespace:
+        """NumPy views of the tables, by name. `row` can replace them, so fetch them after it."""
+        self._follow_buffers()
+        return self._table_views
+
+    def lookup(self, name: str, obs: Any) -> torch.Tensor:
+        """Copy a table's rows for a batch of observations. States never seen get the table's initial fill."""
+        table, rows = vars(self.tables)[name], find_rows(Packed(self._directory), self.axes.checked(obs))
+        return torch.from_numpy(np.where(rows[:, None] >= 0, table[rows], self._fills[name]))
+
+    def diagnostics(self) -> dict[str, float]:
+        visits = self.tables.visits[: len(self.seen)]
+        return super().diagnostics() | {
+            "train/td_error": health.mean_error(self._arrays["health"], self.steps),
+            "train/states_seen": len(visits),
+            "train/pairs_visited": np.count_nonzero(visits) / max(visits.size, 1),
+        }
