@@ -22,14 +22,14 @@ from .rule import RULES
 from .state import CURSOR, HOPEFUL, LEDGER, LINK, PAIR, ROW, Graph, Guess, Queue, State, Table
 
 _FIRST_LINKS = 1024
-KNOBS[:22] = 0, 1, 1, 8, 1, 1, 1e-2, 1e-1, 1.2, 1.25, 2000, 0, 1, 0, 2, 4, 0.02, 0, 0.3, 1, 0.5, 2
+KNOBS[:30] = 0, 1, 1, 2, 1, 1, 1e-2, 1e-1, 1.2, 1.4, 2000, 0, 1, 0, 2, 4, 0.02, 0, 0.3, 1, 0.5, 2, 0.1, 0.01, 0.01, 1, 0.9, 1, 3, 0
 
 
 class PrioritizedSweeping(Tables):
     """Counts each pair's outcomes, and plans on the counts."""
 
-    epsilon = Tables.epsilon.with_default(0.05)
-    optimism = Setting(10.0, number, 0)
+    epsilon = Tables.epsilon.with_default(0.1)
+    optimism = Setting(2.0, number, 0)
     planning = Setting(60_000, whole, 100)
     rules = RULES
     divergence_advice = "check the rewards"
@@ -61,7 +61,7 @@ class PrioritizedSweeping(Tables):
         self.add_buffer("links", np.zeros((_FIRST_LINKS, words(LINK)), np.int64), grows=True)
         self._parts, cells = guess_parts(factors.sizes)
         self.add_buffer("guess", np.zeros((cells * self._pools(), 2)), grows=True)
-        self.add_buffer("tried", np.zeros((cells * self._pools(), self.actions.count), np.float32), grows=True)
+        self.add_buffer("action_counts", np.zeros(self.actions.count))
         self._keep_kernel(no_kernel())
         self._keep_imagined(np.zeros((0, self.axes.size), np.int64), np.zeros((0, 2)))
 
@@ -98,6 +98,7 @@ class PrioritizedSweeping(Tables):
             arrays["surplus"],
             arrays["first_link"],
             as_records(arrays["links"], LINK),
+            arrays["action_counts"],
         )
         kernel = (as_records(arrays[f"kernel_{name}"], part.dtype) for name, part in no_kernel()._asdict().items())
         entries = np.zeros(0, np.int32), np.zeros(0)
@@ -107,14 +108,13 @@ class PrioritizedSweeping(Tables):
             Queue(*(arrays[name].ravel() for name in ("heap", "heap_places", "priorities", "heap_size"))),
             Kernel(*kernel),
             new_spread(self.axes.size),
-            Guess(self._parts, arrays["guess"], arrays["tried"]),
+            Guess(self._parts, arrays["guess"]),
             hashed_index(arrays["imagined"], np.array([len(arrays["imagined"])]), 0),
             arrays["imagined_values"],
             Graph(False, table.directory, table.values, np.zeros(count, PAIR), *entries, np.zeros(1, CURSOR)),
             as_records(arrays["ledger"], LEDGER),
             float(self.gamma),
             float(self.planning),
-            np.zeros(count),
             KNOBS,
         )
 

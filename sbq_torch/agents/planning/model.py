@@ -5,6 +5,7 @@
 Part of Pk is an unknown outcome, which the two views value differently. Without a kernel, that is all of it.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,9 @@ import numpy as np
 from sbq_torch.jit import inline, outline
 from sbq_torch.spaces.index import Index, find_digits, insert
 
-from .guessing import guessed, novelty
+from .guessing import guessed
 from .kernel.outcomes import FEWEST_SAMPLES, MOST_SAMPLES, TOO_MANY, spread_out
-from .kernel.trees import ACTION, STATE, predicts_allowed, reward_of
+from .kernel.trees import ACTION, ONWARD_REWARD, STATE, predicts_allowed, reward_of
 from .state import HOPEFUL, SOBER, State
 
 
@@ -31,16 +32,16 @@ def _look_up(index: Index, digits: np.ndarray, start: int) -> int:
 
 
 @outline
-def unseen_values(agent: State, digits: np.ndarray, start: int) -> tuple[float, float]:
+def unseen_values(agent: State, digits: np.ndarray, start: int) -> tuple[float, float, bool]:
     ledger = agent.ledger[0]
     if not len(agent.kernel.nodes):
-        return ledger.unknown[SOBER], ledger.unknown[HOPEFUL]
+        return ledger.unknown[SOBER], ledger.unknown[HOPEFUL], False
     row = _look_up(agent.imagined, digits, start)
     if row >= 0:
-        return agent.imagined_values[row, SOBER], agent.imagined_values[row, HOPEFUL]
+        return agent.imagined_values[row, SOBER], agent.imagined_values[row, HOPEFUL], False
     sober, hopeful = guessed(agent.guess, agent.imagined.digits)
     agent.graph.cursor[0].work += 20 + len(agent.guess.parts)
-    return ledger.guess_level[SOBER] + sober, ledger.guess_level[HOPEFUL] + hopeful
+    return ledger.guess_level[SOBER] + sober, ledger.guess_level[HOPEFUL] + hopeful, True
 
 
 @inline
@@ -61,12 +62,14 @@ def _imagine(agent: State, pair: Any, context: np.ndarray, chance: float) -> int
     row = _look_up(graph.index, context, start)
     if row >= 0:
         sober, hopeful = graph.values[row, SOBER], graph.values[row, HOPEFUL]
+        is_guess = not (graph.recording or table.rows[row].samples)
     else:
-        sober, hopeful = unseen_values(agent, context, start)
+        sober, hopeful, is_guess = unseen_values(agent, context, start)
         if graph.recording:
             row = insert(graph.index, row)
             graph.values[row, SOBER], graph.values[row, HOPEFUL] = sober, hopeful
     _lead_to(agent, pair, row, chance, sober, hopeful)
+    pair.guessed += chance * is_guess
     return table.rows[row].arrivals if 0 <= row < table.directory.used[0] else 0
 
 
@@ -85,24 +88,26 @@ def _add_own(agent: State, pair: Any, row: int, action: int) -> float:
 
 
 @inline
-def _add_pooled(agent: State, pair: Any, count: int, visits: int, new: float) -> tuple[float, float, float, float]:
+def _add_pooled(agent: State, pair: Any, count: int, visits: int, new: float) -> tuple[float, float, float, float, float]:
     """Add the outcomes in `agent.spread`. Return their weight, the sum of their rewards, and each view's unknown."""
     spread, beta, agreement = agent.spread, agent.ledger[0].beta, 0.0
     for at in range(count):
         agreement += spread.branches[at].chance ** 2
     # Pairs in a leaf differ from it by this much, in squared error, if they are Dirichlet draws of weight beta.
     scatter = max(1.0 - agreement, 0.0) / (1.0 + beta)
-    new *= agent.knobs[13] * agreement ** agent.knobs[15]
     weight, total, risk, doubt = beta * (1.0 - scatter), 0.0, scatter * max(1.0 - beta, 0.0), scatter
+    ended, reward, leaf_doubt, leaf_risk, leaf_blur = -1, 0.0, 0.0, 0.0, 0.0
     for at in range(count):
         context, branch = spread.contexts[at], spread.branches[at]
-        reward, leaf_doubt, leaf_risk = reward_of(agent.kernel, context)
+        if context[-1] != ended or agent.kernel.targets[ONWARD_REWARD + ended].chained:
+            ended, (reward, leaf_doubt, leaf_risk, leaf_blur) = context[-1], reward_of(agent.kernel, context)
         arrivals = 0 if context[-1] else _imagine(agent, pair, context, weight * branch.chance)
         total += weight * branch.chance * reward
+        new += branch.chance * (branch.blur + leaf_blur)
         risk += branch.chance * (branch.risk + leaf_risk)
-        doubt += branch.chance * (agent.knobs[12] * (branch.doubt + leaf_doubt) * (1.0 + visits) ** -agent.knobs[21] + new) * (1.0 + arrivals) ** -agent.knobs[1]
-    agent.graph.cursor[0].work += count * (25 + 2 * spread.contexts.shape[1])
-    return weight, total, beta * risk * agent.knobs[2], beta * doubt
+        doubt += branch.chance * (branch.doubt + leaf_doubt) / ((1.0 + visits) ** 2 * (1.0 + arrivals))
+    agent.graph.cursor[0].work += count * (10 + spread.contexts.shape[1])
+    return weight, total, beta * risk * agent.knobs[2], beta * doubt, new
 
 
 @inline
@@ -126,22 +131,20 @@ def describe(agent: State, row: int, digits: np.ndarray, pairs: Any, first: int,
     """Write `pairs[first:stop]` for the state with these digits. Its row is -1 if it has not been seen."""
     table, ledger, context, exact = agent.table, agent.ledger[0], agent.spread.contexts[0], True
     write_digits(context, STATE, digits, 0, len(digits))
-    if len(agent.kernel.nodes):
-        novelty(agent.guess, digits, agent.novelty, agent.knobs[14])
-        agent.graph.cursor[0].work += len(agent.guess.parts) * (2 + len(pairs) // 2)
     for action in range(first, stop):
         pair, context[ACTION] = pairs[action], action
         pair.allowed, pair.mass, pair.onward[SOBER], pair.onward[HOPEFUL] = _is_allowed(agent, row, action), 0.0, 0.0, 0.0
+        pair.guessed = 0.0
         visits = table.visits[row, action] if row >= 0 and pair.allowed else 0
         surplus = table.surplus[row, action] if visits else 0.0
         own = _add_own(agent, pair, row, action) - surplus if visits else 0.0
-        weight, pooled, risk, doubt = 0.0, 0.0, ledger.beta, ledger.beta
+        weight, pooled, risk, doubt, blur = 0.0, 0.0, ledger.beta, ledger.beta, 1.0
         if pair.allowed and len(agent.kernel.nodes):
             count = spread_out(agent.kernel, agent.spread, samples, True) if exact else TOO_MANY
             if count == TOO_MANY:
                 exact, count = False, spread_out(agent.kernel, agent.spread, samples, False)
                 agent.graph.cursor[0].work += samples * len(digits) // 2
-            weight, pooled, risk, doubt = _add_pooled(agent, pair, count, visits, agent.novelty[action] * (visits == 0))
+            weight, pooled, risk, doubt, blur = _add_pooled(agent, pair, count, visits, agent.knobs[25] / (1.0 + table.action_counts[action]))
         # The rewards have a beta of their own, since either they or the moves may be the noisy part.
         correction = surplus / (visits + ledger.reward_beta) if visits else 0.0
         for view in range(2):
@@ -149,6 +152,7 @@ def describe(agent: State, row: int, digits: np.ndarray, pairs: Any, first: int,
             total = visits + weight + unknown
             pair.base[view] = (own + pooled + unknown * ledger.unknown[view]) / total + correction
             pair.share[view] = agent.gamma / total
+        pair.base[HOPEFUL] += ledger.noise * 1 / math.sqrt(visits + 1.0 / (blur + 1.0 / (1.0 + ledger.beta)))
         pair.ending = (visits + weight - pair.mass) * pair.share[HOPEFUL]
         pair.stop = agent.graph.cursor[0].entries
         agent.graph.cursor[0].work += 20
@@ -160,8 +164,13 @@ def q_of(agent: State, pair: Any, view: int) -> float:
 
 
 @inline
+def cautious_q(agent: State, pair: Any, view: int) -> float:
+    return q_of(agent, pair, view) - agent.ledger[0].caution * pair.guessed * pair.share[view]
+
+
+@inline
 def store(agent: State, row: int, action: int, pair: Any) -> None:
     table = agent.table
-    table.q[row, action], table.hopeful_q[row, action] = q_of(agent, pair, SOBER), q_of(agent, pair, HOPEFUL)
+    table.q[row, action], table.hopeful_q[row, action] = cautious_q(agent, pair, SOBER), cautious_q(agent, pair, HOPEFUL)
     table.shares[row, action, SOBER], table.shares[row, action, HOPEFUL] = pair.share[SOBER], pair.share[HOPEFUL]
     table.forbidden[row, action] = not pair.allowed

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from sbq_torch.agents import health
 from sbq_torch.jit import Packed, native
 from sbq_torch.spaces.index import build_index
 
@@ -94,11 +95,12 @@ def bound_values(agent: State, optimism: float) -> float:
     spread = np.sqrt(links["squares"] / links["count"])
     ledger.lowest_reward, ledger.highest_reward = (rewards - 3 * spread).min(), (rewards + 3 * spread).max()
     returns = np.where(ended, rewards, rewards * horizon)  # of ending so, or of going on like this for ever
-    scale = np.ptp(returns) or abs(returns[0]) or 1.0
     typical = horizon * np.quantile(onward["reward"], 0.5, weights=onward["count"], method="inverted_cdf") if len(onward) else np.inf
+    scale = max(returns.max() - typical, np.ptp(rewards) * horizon**0.5) or abs(returns[0]) or 1.0
     known = table.values[links["row"], SOBER].min() if ledger.plan_number and not ended.any() else np.inf
     floor = max(min(typical, known, returns[ended].min(initial=np.inf)), returns.min())
     ledger.unknown[SOBER], ledger.unknown[HOPEFUL] = floor - 1e-3 * scale, returns.max() + (optimism - 1) * scale
+    ledger.noise = KNOBS[27] * health.mean_error(table.health, agent.policy.steps[0])
     return scale
 
 
@@ -118,6 +120,7 @@ def plan(agent: State, factors: Any, budget: float, scale: float) -> tuple[np.nd
 
     priorities = np.zeros(rows)
     priorities[:seen] = np.maximum(table.rows["arrivals"][:seen], table.visits[:seen].sum(axis=1))
+    priorities[:seen] -= KNOBS[26] * (priorities[:seen] > 0)
     heap, places, queued = np.zeros(rows, np.int64), np.zeros(rows, np.int64), np.count_nonzero(priorities[:seen])
     heap[:seen] = np.argsort(-priorities[:seen], kind="stable")
     places[heap[:queued]] = 1 + np.arange(queued)
@@ -131,8 +134,10 @@ def plan(agent: State, factors: Any, budget: float, scale: float) -> tuple[np.nd
         np.zeros(expandable, np.int64),
         np.zeros(rows, bool),
         np.zeros((rows, 2)),
-        expansion_budget=budget / 2 if pools else np.inf,
+        np.zeros((2, rows)),
+        priorities[:seen].copy(),
         budget=budget,
+        rounds=int(KNOBS[28]),
         continuing=not links["ended"].any() and agent.ledger[0].beta > 1e-3,
         precision=leak * KNOBS[6:8],
         least_spread=1e-3 * scale,
@@ -143,6 +148,6 @@ def plan(agent: State, factors: Any, budget: float, scale: float) -> tuple[np.nd
     )
     enough, sweeps = make_plan(Packed(job), np.zeros((2, 5)))
     global LAST
-    LAST = dict(sweeps=sweeps, expanded=int(graph.cursor[0].expanded), rows=int(index.used[0]), seen=int(seen), entries=int(graph.cursor[0].entries), enough=enough)
+    LAST = dict(sweeps=sweeps, expanded=int(graph.cursor[0].expanded), rows=int(index.used[0]), seen=int(seen), entries=int(graph.cursor[0].entries), enough=enough, rms=KNOBS[31].round(2))
     imagined = seen + np.flatnonzero(job.expanded[seen : index.used[0]])
     return states[imagined], values[imagined], 200_000 + graph.cursor[0].work + 30 * index.used[0], enough

@@ -15,9 +15,8 @@ from sbq_torch.exploration import acting_on, allows
 from sbq_torch.jit import inline, outline
 from sbq_torch.spaces.index import find, insert
 
-from .guessing import note_trial
 from .kernel.trees import ACTION, STATE, chance_of, reward_of
-from .model import describe, q_of, samples_for, store, unseen_values, write_digits
+from .model import cautious_q, describe, samples_for, store, unseen_values, write_digits
 from .queue import pop, raise_priority
 from .state import HOPEFUL, SOBER, State
 
@@ -30,7 +29,7 @@ def _row_for(agent: State, obs: np.ndarray) -> int:
     row = find(table.directory, obs)
     if row < 0:
         row = insert(table.directory, row)
-        table.values[row, SOBER], table.values[row, HOPEFUL] = unseen_values(agent, table.directory.states[row], 0)
+        table.values[row, SOBER], table.values[row, HOPEFUL], _ = unseen_values(agent, table.directory.states[row], 0)
     return row
 
 
@@ -67,7 +66,7 @@ def predict(agent: State, link: Any) -> tuple[float, float, float, bool]:
     factors, context[ACTION], context[-1] = states.shape[1], link.action, link.ended
     write_digits(context, STATE, states[link.row], 0, factors)
     write_digits(context, STATE + factors, states[link.next_row], 0, factors)
-    (chance, doubt), (reward, leaf_doubt, _) = chance_of(agent.kernel, context), reward_of(agent.kernel, context)
+    (chance, doubt), (reward, leaf_doubt, _, _) = chance_of(agent.kernel, context), reward_of(agent.kernel, context)
     return chance, reward, doubt + leaf_doubt, agent.ledger[0].reward_beta == 0
 
 
@@ -160,8 +159,7 @@ def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: 
     at, forked = _count(agent, row, action, reward, next_row, terminated)
     _weigh_news(agent, table.links[at], reward, forked)
     table.forbidden[row, action] = False
-    if len(agent.guess.tried) and table.visits[row, action] == 1:
-        note_trial(agent.guess, table.directory.states[row], action)
+    table.action_counts[action] += 1
     if not terminated:
         table.rows[next_row].arrivals += 1
         table.rows[next_row].waiting += 1
@@ -192,7 +190,7 @@ def _values(agent: State, obs: np.ndarray, out: np.ndarray, view: int) -> None:
         digits, row = table.directory.states[row] if row >= 0 else table.directory.digits, max(row, -1)
         describe(agent, row, digits, agent.graph.pairs, 0, len(out), samples_for(agent, row))
         for action in range(len(out)):
-            out[action] = q_of(agent, agent.graph.pairs[action], view)
+            out[action] = cautious_q(agent, agent.graph.pairs[action], view)
 
 
 @inline

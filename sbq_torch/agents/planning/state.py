@@ -25,11 +25,11 @@ ROW = record("first_in arrivals waiting starts samples has_mask")
 # `unknown` is the value of what is unknown. `news` is how much has been learned since the last plan.
 LEDGER = record(
     "links queued due earliest_plan next_plan plan_number starts",
-    "savings price news beta reward_beta lowest_reward highest_reward fit_cost promise restart",
+    "savings price news beta reward_beta lowest_reward highest_reward fit_cost promise restart noise caution",
     "unknown tolerance guess_level",
 )
 # A pair as a line in the values: Q = base + share * sum(chance * V(next)), over the entries that end at `stop`.
-PAIR = record("stop allowed", "mass ending", "base share onward")
+PAIR = record("stop allowed", "mass ending guessed", "base share onward")
 CURSOR = record("expanded entries", "work")
 
 
@@ -47,6 +47,7 @@ class Table(NamedTuple):
     surplus: np.ndarray  # by pair: the sum of its rewards, less what the kernel expects of them
     first_link: np.ndarray
     links: Any
+    action_counts: np.ndarray
 
 
 class Queue(NamedTuple):
@@ -63,7 +64,6 @@ class Guess(NamedTuple):
 
     parts: np.ndarray  # [parts, 6]
     weights: np.ndarray  # [cells, views]
-    tried: np.ndarray  # [cells, actions]
 
 
 class Graph(NamedTuple):
@@ -91,5 +91,4 @@ class State(NamedTuple):
     ledger: Any
     gamma: float
     planning: float
-    novelty: np.ndarray
     knobs: np.ndarray

@@ -14,6 +14,7 @@ from .queue import pop, raise_priority
 from .state import HOPEFUL, SOBER, Queue, State
 
 _DETOUR = 0.05  # the weight of an action that is not the best, in choosing which states to expand
+_FLOW_STEPS = 6
 _GUESS_ROWS = 30_000
 
 
@@ -23,8 +24,10 @@ class Plan(NamedTuple):
     order: np.ndarray  # the rows expanded
     expanded: np.ndarray  # by row
     backed_up: np.ndarray  # [rows, views]
-    expansion_budget: float
+    flows: np.ndarray  # scratch: [2, rows]
+    visits: np.ndarray  # by state seen
     budget: float
+    rounds: int
     continuing: bool  # no episode has ever terminated
     precision: np.ndarray  # by view: the change in a sweep at which to stop, as a share of the values' spread
     least_spread: float
@@ -46,14 +49,14 @@ def _has_room(plan: Plan) -> bool:
     cursor, most = graph.cursor[0], 2 * MOST_SAMPLES * actions * (len(plan.agent.kernel.nodes) > 0)
     fits = cursor.entries + most + plan.agent.ledger[0].links <= len(graph.chances)
     fits &= graph.index.used[0] + most <= len(graph.values) or graph.index.row_limit >= len(graph.values)
-    return fits and cursor.expanded < len(plan.order) and cursor.work < plan.expansion_budget
+    return fits and cursor.expanded < len(plan.order)
 
 
 @outline
-def _expand(plan: Plan) -> None:
+def _expand(plan: Plan, budget: float) -> None:
     agent, graph, queue = plan.agent, plan.agent.graph, plan.queue
     cursor, seen = graph.cursor[0], agent.table.directory.used[0]
-    while queue.size[0] and _has_room(plan):
+    while queue.size[0] and _has_room(plan) and (cursor.work < budget or not len(agent.kernel.nodes)):
         row, pairs, entry = pop(queue), _pairs_at(plan, cursor.expanded), cursor.entries
         known, best = row if row < seen else -1, -math.inf
         plan.order[cursor.expanded], plan.expanded[row], cursor.expanded = row, True, cursor.expanded + 1
@@ -70,12 +73,52 @@ def _expand(plan: Plan) -> None:
 
 
 @inline
+def _flow_on(plan: Plan, position: int, flow: float, detour: float, into: np.ndarray) -> None:
+    """Pass a state's visits on to the states that its actions lead to."""
+    agent, graph, pairs, best = plan.agent, plan.agent.graph, _pairs_at(plan, position), -1
+    for action, pair in enumerate(pairs):
+        if pair.allowed and (best < 0 or q_of(agent, pair, SOBER) > q_of(agent, pairs[best], SOBER)):
+            best = action
+    entry = graph.pairs[position * len(pairs) - 1].stop if position else 0
+    for action, pair in enumerate(pairs):
+        share = flow * pair.share[SOBER] * (1.0 if action == best else detour)
+        for at in range(entry, pair.stop if share else entry):
+            into[graph.next_rows[at]] += share * graph.chances[at]
+        entry = pair.stop
+
+
+@outline
+def _reorder(plan: Plan) -> None:
+    """Queue the states not yet expanded by how often the present policy would soon meet them."""
+    graph, queue, count = plan.agent.graph, plan.queue, plan.agent.graph.cursor[0].expanded
+    rows, now, later = graph.index.used[0], plan.flows[0], plan.flows[1]
+    for row in range(rows):
+        now[row] = plan.visits[row] if row < len(plan.visits) else 0.0
+        queue.places[row] = 0
+    for position in range(count):
+        _back_up(plan, position, True)
+    for step in range(_FLOW_STEPS):
+        for row in range(rows):
+            later[row] = 0.0 if plan.expanded[row] else now[row]
+        for position in range(count):
+            _flow_on(plan, position, now[plan.order[position]], _DETOUR if step == _FLOW_STEPS - 1 else 0.0, later)
+        now, later = later, now
+    queue.size[0] = 0
+    for row in range(rows):
+        if not plan.expanded[row]:
+            queue.priorities[row] = 0.0
+            raise_priority(queue, row, now[row], 0.0)
+    graph.cursor[0].work += 2 * graph.cursor[0].entries + _FLOW_STEPS * (rows + 4 * count * plan.agent.table.q.shape[1]) + 10 * rows
+
+
+@inline
 def _back_up(plan: Plan, position: int, keep: bool) -> tuple[float, float, float, float]:
     """A state's new values, and in each view the share of a rise in all values that they would take on."""
     graph, pairs = plan.agent.graph, _pairs_at(plan, position)
     entry = unsigned(graph.pairs[position * len(pairs) - 1].stop if position else 0)
-    sober, hopeful, sober_share, hopeful_share = -math.inf, -math.inf, 0.0, 0.0
-    restart = plan.agent.ledger[0].restart
+    ledger = plan.agent.ledger[0]
+    sober, hopeful, sober_share, hopeful_share = pairs[0].base[SOBER], pairs[0].base[HOPEFUL], 0.0, 0.0
+    best_sober = best_hopeful = -math.inf
     for pair in pairs:
         sober_sum = hopeful_sum = 0.0
         for at in range(entry, unsigned(pair.stop)):
@@ -85,13 +128,25 @@ def _back_up(plan: Plan, position: int, keep: bool) -> tuple[float, float, float
         if keep:
             pair.onward[SOBER], pair.onward[HOPEFUL] = sober_sum, hopeful_sum
         if pair.allowed:
+            caution = ledger.caution * pair.guessed * pair.share[SOBER]
             q = pair.base[SOBER] + pair.share[SOBER] * sober_sum
-            sober, sober_share = max(sober, q), pair.share[SOBER] * pair.mass if q > sober else sober_share
-            q = pair.base[HOPEFUL] + pair.share[HOPEFUL] * hopeful_sum + pair.ending * restart
-            hopeful, hopeful_share = max(hopeful, q), pair.share[HOPEFUL] * pair.mass if q > hopeful else hopeful_share
-    if sober == -math.inf:
-        return pairs[0].base[SOBER], pairs[0].base[HOPEFUL], 0.0, 0.0
+            if q - caution > best_sober:
+                best_sober, sober, sober_share = q - caution, q, pair.share[SOBER] * pair.mass
+            q = pair.base[HOPEFUL] + pair.share[HOPEFUL] * hopeful_sum + pair.ending * ledger.restart
+            if q - caution > best_hopeful:
+                best_hopeful, hopeful, hopeful_share = q - caution, q, pair.share[HOPEFUL] * pair.mass
     return sober, hopeful, sober_share, hopeful_share
+
+
+@outline
+def _mark_guesses(plan: Plan) -> None:
+    graph, entry = plan.agent.graph, 0
+    for pair in graph.pairs[: graph.cursor[0].expanded * plan.agent.table.q.shape[1]]:
+        guessed = 0.0
+        for at in range(unsigned(entry), unsigned(pair.stop)):
+            guessed += graph.chances[at] * (not plan.expanded[unsigned(graph.next_rows[at])])
+        pair.guessed, entry = guessed, pair.stop
+    graph.cursor[0].work += entry
 
 
 @outline
@@ -114,15 +169,18 @@ def _sweep(plan: Plan, backwards: bool, totals: np.ndarray) -> None:
 
 
 @outline
-def _shift(plan: Plan, view: int, change: float, leak: float) -> None:
+def _shift(plan: Plan, view: int, total: np.ndarray, weight: float) -> None:
     """Where nothing ends, the level of the values would take hundreds of sweeps to settle. Move it there at once."""
     graph, ledger = plan.agent.graph, plan.agent.ledger[0]
-    rise = change / leak if leak > 0 else 0.0
+    rise, leak = total[0] / total[1] if total[1] > 0 else 0.0, total[1] / weight
+    total[3], total[4] = total[3] + rise, total[4] + rise
     for row in range(graph.index.used[0]):
         if plan.expanded[row]:
             graph.values[row, view] = 0.9 * plan.backed_up[row, view] + 0.1 * graph.values[row, view] + rise * (1.0 - 0.9 * leak)
         else:
             graph.values[row, view] += rise
+    for values in plan.agent.imagined_values:
+        values[view] += rise
     ledger.guess_level[view] += rise
     graph.cursor[0].work += graph.index.used[0]
 
@@ -141,12 +199,14 @@ def _guess_the_rest(plan: Plan, totals: np.ndarray) -> None:
         values = graph.values[row]
         error = improve_guess(agent.guess, graph.index.states[row], values[SOBER] - sober, values[HOPEFUL] - hopeful)
         squares += error * error * stride / count
-    ledger.guess_level[SOBER], ledger.guess_level[HOPEFUL] = sober - agent.knobs[5] * math.sqrt(squares), hopeful
+    agent.knobs[31] = math.sqrt(squares)
+    ledger.guess_level[SOBER], ledger.guess_level[HOPEFUL] = sober, hopeful
+    ledger.caution = agent.knobs[5] * math.sqrt(squares)
     for row in range(graph.index.used[0]):
         if not plan.expanded[row]:
             found = guessed(agent.guess, graph.index.states[row])
             for view in range(2):
-                graph.values[row, view] = min(ledger.guess_level[view] + found[view], totals[view, 4])
+                graph.values[row, view] = min(max(ledger.guess_level[view] + found[view], totals[view, 3]), totals[view, 4])
     graph.cursor[0].work += len(agent.guess.parts) * (2 * count // stride + graph.index.used[0] - count)
 
 
@@ -166,16 +226,15 @@ def _publish(plan: Plan) -> None:
             table.rows[row].samples = samples_for(agent, row)
 
 
-@native
-def make_plan(plan: Plan, totals: np.ndarray) -> tuple[bool, int]:
-    """Return whether the budget was enough."""
+@outline
+def _solve(plan: Plan, totals: np.ndarray, budget: float) -> tuple[bool, int]:
+    """Sweep until the values settle or the budget is spent, and return whether they did settle."""
     agent, ledger, cursor = plan.agent, plan.agent.ledger[0], plan.agent.graph.cursor[0]
-    _expand(plan)
     weight = 0.0
     for position in range(cursor.expanded):
         weight += plan.queue.priorities[plan.order[position]]
     sweeps, settled = 0, False
-    while not settled and (cursor.work < plan.budget or not sweeps):
+    while not settled and (cursor.work < budget or not sweeps):
         _sweep(plan, sweeps % 2 == 1, totals)
         sweeps, settled, restart = sweeps + 1, True, plan.new_start * ledger.promise
         for at, row in enumerate(plan.starts):
@@ -185,8 +244,27 @@ def make_plan(plan: Plan, totals: np.ndarray) -> tuple[bool, int]:
             ledger.tolerance[view] = plan.precision[view] * max(totals[view, 4] - totals[view, 3], plan.least_spread)
             settled &= totals[view, 2] <= ledger.tolerance[view]
             if plan.continuing:
-                _shift(plan, view, totals[view, 0] / weight, totals[view, 1] / weight)
-        if len(agent.kernel.nodes) and not sweeps & (sweeps - 1):
+                _shift(plan, view, totals[view], weight)
+        if len(agent.kernel.nodes) and (not sweeps & (sweeps - 1) or (agent.knobs[29] and sweeps < 16)):
             _guess_the_rest(plan, totals)
+    return settled, sweeps
+
+
+@native
+def make_plan(plan: Plan, totals: np.ndarray) -> tuple[bool, int]:
+    """Return whether the budget was enough.
+
+    What is worth expanding depends on the values, and they on what has been expanded, so the two take turns.
+    """
+    cursor, rounds, total = plan.agent.graph.cursor[0], plan.rounds, 0
+    while True:
+        _expand(plan, cursor.work + (plan.budget - cursor.work) / (2 * rounds))
+        rounds = rounds if plan.queue.size[0] and _has_room(plan) else 1
+        _mark_guesses(plan)
+        settled, sweeps = _solve(plan, totals, cursor.work + (plan.budget - cursor.work) / (2 * rounds - 1))
+        rounds, total = rounds - 1, total + sweeps
+        if not rounds:
+            break
+        _reorder(plan)
     _publish(plan)
-    return settled and not plan.queue.size[0], sweeps
+    return settled and not plan.queue.size[0], total

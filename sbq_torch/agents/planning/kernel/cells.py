@@ -4,18 +4,22 @@ A tree finds rules, such as "north lowers the row". A cell remembers exceptions,
 every state that differs only in factors that do not matter.
 """
 
+import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from sbq_torch.jit import Packed, inline, native
 
-from .sample import Sample
+from .sample import Sample, Tree
 from .trees import ZERO, Difference, key_factor, slot_for
 
 _BETAS = np.geomspace(0.1, 1000, 9)
+_ROUGH_BETAS = np.array([0.5, 30.0])
+Gains = Callable[[np.ndarray, slice, np.ndarray], np.ndarray]  # the evidence for cells, from keys, rows and betas
 _ROWS = 2000  # for choosing the columns of a noisy target
 
 
@@ -97,32 +101,46 @@ def _gains(draws: _Draws, betas: np.ndarray, gains: np.ndarray) -> None:
             gains[at] -= _log_rising(betas[at], in_cell[row]) if in_cell[row] else 0.0
 
 
-def likeliest_columns(
-    sample: Sample, kept: list[Difference], choices: list[Difference], classes: np.ndarray, chances: np.ndarray
-) -> tuple[list[Difference], float]:
-    """For a noisy target: add choices to the tree's columns while the evidence grows. Return them with their beta.
-
-    The beta is infinite if cells tell no more than leaves do.
-    """
-
-    def best(columns: list[Difference], rows: slice, betas: np.ndarray) -> tuple[float, float]:
-        keys, gains = (keys_of(sample, columns) if not rows.step else few_keys + few[columns[-1]]), np.zeros(len(betas))
-        groups = first_rows(keys), first_rows(keys + classes[rows])
+def class_gains(sample: Sample, classes: np.ndarray, chances: np.ndarray) -> Gains:
+    def gains(keys: np.ndarray, rows: slice, betas: np.ndarray) -> np.ndarray:
+        groups, found = (first_rows(keys), first_rows(keys + key_factor(ZERO, ZERO) * classes[rows])), np.zeros(len(betas))
         by_row = (np.ascontiguousarray(column[rows]) for column in (sample.counts, chances))
-        _gains(Packed(_Draws(*groups, *by_row, np.zeros((2, len(keys))))), betas, gains)
-        sample.work += 25_000 + (20 + 10 * len(betas)) * len(keys)
-        return gains.max(), betas[gains.argmax()]
+        _gains(Packed(_Draws(*groups, *by_row, np.zeros((2, len(keys))))), betas, found)
+        return found
 
-    rows, kept = slice(0, None, 1 + len(classes) // _ROWS), list(kept)
-    few = {choice: keys_of(sample, [choice])[rows] for choice in choices if choice not in kept} | {(ZERO, ZERO): 0}
-    price = math.log(1 + len(few))
-    while len(few) > 1:
-        few_keys = keys_of(sample, kept)[rows]
-        gains = {choice: best([choice], rows, _BETAS[[1, 4]])[0] - price * (choice[0] != ZERO) for choice in few}
-        chosen = max(gains, key=gains.__getitem__)
-        if chosen[0] == ZERO or gains[chosen] <= 0:
-            break
-        kept.append(chosen)
-        del few[chosen]
-    gain, beta = best(kept, slice(None), _BETAS)
-    return kept, beta if gain > 1 else math.inf
+    return gains
+
+
+def mean_gains(sample: Sample, errors: np.ndarray, squares: np.ndarray, variances: np.ndarray) -> Gains:
+    """Cells' means are normal round their leaf's. No cell counts as quieter than its leaf, or than its own errors."""
+
+    def gains(keys: np.ndarray, rows: slice, betas: np.ndarray) -> np.ndarray:
+        cells, counts = first_rows(keys), sample.counts[rows]
+        sums = np.array([np.bincount(cells, counts * part) for part in (1, errors[rows], squares[rows], variances[rows])])
+        count, error, own, leaf = sums[:, sums[0] > 1]
+        scores, ratios = error**2 / np.maximum(np.maximum(own, leaf), 1e-300), count / betas[:, None]
+        return 0.5 * (scores * ratios / (1 + ratios) - np.log1p(ratios)).sum(axis=1)
+
+    return gains
+
+
+def likeliest_columns(sample: Sample, tree: Tree, choices: list[Difference], gains: Gains) -> tuple[list[Difference], float]:
+    """For a noisy target: the choices that best cut up its tree's leaves, and their beta. There may be none."""
+    rows, price = slice(0, None, 1 + len(sample.counts) // _ROWS), math.log(1 + len(choices))
+    keys = {choice: keys_of(sample, [choice])[rows] for choice in choices}
+
+    @functools.cache
+    def merit(columns: frozenset[Difference]) -> float:
+        sample.work += 25_000 + 40 * len(tree.leaves[rows])
+        summed = sum((keys[column] for column in columns), tree.leaves[rows])
+        return gains(summed, rows, _ROUGH_BETAS).max() - price * len(columns - tested) - 0.1 * len(columns) if columns else 0
+
+    tested = frozenset(tree.columns).intersection(choices)
+    kept = max(frozenset(), tested, key=merit)
+    while (best := max([kept, *(kept ^ {choice} for choice in choices)], key=merit)) != kept:
+        kept = best
+    if not kept:
+        return [], math.inf
+    by_beta = gains(tree.leaves + keys_of(sample, sorted(kept)), slice(None), _BETAS)
+    sample.work += 100_000 + 60 * len(sample.counts)
+    return sorted(kept), _BETAS[by_beta.argmax()]

@@ -1,22 +1,20 @@
 """Learning the kernel from counts."""
 
 import itertools
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .additive import additive_terms, sum_of_terms
-from .cells import fill_slots, new_slots
+from .cells import fill_slots, first_rows, keys_of, new_slots
 from .growing import LEVELS
-from .predictors import Predictor, leaf_means, noisy_classes, noisy_mean, steady
+from .predictors import Predictor, noisy_classes, noisy_mean, steady
 from .references import changes_of, likely_references
+from .rewards import explain_rewards
 from .sample import Sample, Tree
-from .trees import ACTION, ALLOWED, KEY, NODE, NONE, ONWARD_REWARD, OUTCOME, STATE, TARGET, TERM, ZERO, Difference, Kernel, key_factor
+from .trees import ACTION, ALLOWED, KEY, NODE, NONE, ONWARD_REWARD, OUTCOME, STATE, TARGET, TERM, ZERO, Difference, Kernel, key_factor, KNOBS
 
 _ROUNDING = 1e-6  # of a reward, which may have passed through float32
 _MOST_COMPARED = 10
-KNOBS = np.zeros(32)
 
 
 class Evidence(NamedTuple):
@@ -55,7 +53,7 @@ class Fit:
             self._fit_end(sample, columns)
             for ended in (0, 1):
                 chosen = evidence.contexts[:, -1] == ended
-                self._fit_reward(ONWARD_REWARD + ended, evidence.rows(chosen if chosen.any() else [0]))
+                self._fit_reward(evidence.rows(chosen if chosen.any() else [0]))
             self._fit_allowed(*masks)
         self.work += sample.work
         return self._joined() if predictable else no_kernel()
@@ -76,11 +74,10 @@ class Fit:
         return sorted(kept, key=lambda column: (column[0] not in self._state, column[1] != ZERO))
 
     def _classes(self, sample: Sample, tree: Tree, columns: list[Difference], changes: np.ndarray, **target: Any) -> None:
-        if self._noisy[len(self._predictors)]:
-            choices = [column for column in self._plain(columns) if column[0] < self._next[0]]
-            self._predictors.append(noisy_classes(sample, tree, choices, changes, target["classes"]))
-        else:
-            self._predictors.append(steady(sample, tree, self._plain(columns), changes, **target))
+        plain = self._plain(columns)
+        found = None if self._noisy[len(self._predictors)] else steady(sample, tree, plain, changes, **target)
+        choices = [column for column in plain if column[0] < self._next[0]]
+        self._predictors.append(found or noisy_classes(sample, tree, choices, changes, target["classes"]))
 
     def _fit_factor(self, sample: Sample, factor: int, columns: list[Difference]) -> bool:
         """The columns gain this factor's change, since one event may move several factors."""
@@ -111,48 +108,33 @@ class Fit:
         self._classes(sample, sample.tree(columns, classes, 2), columns, ends, classes=classes, size=2)
         self._targets["size"][len(self._sizes)] = 2
 
-    def _fit_reward(self, target: int, evidence: Evidence) -> None:
-        """A tree alone, or terms and a tree of what they leave: whichever has the better BIC."""
+    def _fit_reward(self, evidence: Evidence, noisy: bool = False) -> None:
+        """A noisy reward is predicted from the pair alone, which is all that its mean needs."""
         sample, values = Sample(*evidence[:3]), np.ascontiguousarray(evidence.rewards)
         negligible = _ROUNDING * np.ptp(values[:, 0])
-        columns = self._before(sample) + sample.add_columns(self._changes) if negligible else []
+        noisy |= (values[:, 1] > sample.counts * negligible**2).any()
+        columns = self._before(sample) + sample.add_columns([] if noisy else self._changes) if negligible else []
         plain = self._plain(columns)
-        columns += self._factors(sample, self._next) if negligible else []
-
-        def explained(terms: Any) -> tuple[float, Any, Tree, np.ndarray]:
-            left = np.column_stack([values[:, 0] - sum_of_terms(sample, terms), values[:, 1]])
-            tree, count = sample.tree(columns, values=left, negligible=negligible), sample.counts.sum()
-            errors = left[:, 0] - leaf_means(sample, tree, left[:, 0])[tree.leaves]
-            variance = (sample.counts * errors**2 + left[:, 1]).sum() / count + negligible**2 + 1e-300
-            size = len(terms) + len(tree.nodes) / 2
-            return count * math.log(variance) + size * math.log(count * (1 + len(columns)) ** 2), terms, tree, left
-
-        best, leaves = explained(np.zeros(0, TERM)), np.zeros(len(values), np.int64)
-        alone = best
-        most = len(plain) + len(best[2].nodes)
-        for _ in range(2 if len(best[2].nodes) > 3 and plain else 0):  # the second time, the tree does its part
-            terms = additive_terms(sample, plain, values, leaves, most)
-            if not 0 < len(terms) < most:
-                break
-            found = explained(terms)
-            best, leaves = min(best, found, key=lambda fit: fit[0]), found[2].leaves
-            if len(found[2].nodes) == 1:
-                break
-        noisy = (values[:, 1] > sample.counts * negligible**2).any()
-        _, terms, tree, left = best if noisy or best[0] < alone[0] - sample.counts.sum() else alone
+        columns += self._factors(sample, self._next) if negligible and not noisy else []
+        states = first_rows(keys_of(sample, [(place, ZERO) for place in self._state])) if noisy else None
+        found = explain_rewards(sample, values, negligible, columns, plain, states)
         if noisy:
-            self._predictors.append(noisy_mean(sample, tree, left[:, 0]))
+            predictor = noisy_mean(sample, found.tree, self._plain(found.columns), found.left)
         else:
-            self._predictors.append(steady(sample, tree, self._plain(columns), None, values=left, negligible=negligible))
-        self._terms.append(terms)
+            predictor = steady(sample, found.tree, self._plain(columns), None, values=found.left, negligible=negligible)
         self.work += sample.work
+        if predictor is None:
+            return self._fit_reward(evidence, noisy=True)
+        self._predictors.append(predictor)
+        self._terms.append(found.terms)
 
     def _fit_allowed(self, contexts: np.ndarray, allowed: np.ndarray) -> None:
         if not allowed.all():
             sample = Sample(contexts, np.ones(len(allowed)), np.ones(len(allowed)))
             columns, values = self._before(sample), np.column_stack([allowed - 0.499, np.zeros(len(allowed))])
             tree = sample.tree(columns, values=values, negligible=0.1)
-            self._predictors.append(steady(sample, tree, self._plain(columns), None, values=values, negligible=0.1))
+            found = steady(sample, tree, self._plain(columns), None, values=values, negligible=0.1)
+            self._predictors.append(found or noisy_mean(sample, tree, self._plain(columns), values))
             self.work += sample.work
 
     def _joined(self) -> Kernel:
@@ -164,9 +146,11 @@ class Fit:
             nodes["stop"] += outcomes
             target.root, target.first_key, target.stop_key = root, len(keys), len(keys) + len(columns)
             keys += [(*column, key_factor(*column)) for column in columns]
+            target.chained = max([nodes["plus"].max(), *(plus for plus, _ in columns)]) >= self._next[0]
             fill_slots(cells, cell_keys + root, root + len(nodes) + np.arange(-len(cell_keys), 0))
             root, outcomes = root + len(nodes), outcomes + len(own_outcomes)
         onward, last = map(len, self._terms)
         targets[["first_term", "stop_term"]][ONWARD_REWARD:ALLOWED] = [(0, onward), (onward, onward + last)]
+        targets["chained"][ONWARD_REWARD:ALLOWED] |= [(terms["plus"] >= self._next[0]).any() for terms in self._terms]
         nodes, outcomes = (np.concatenate(part) for part in list(zip(*self._predictors, strict=True))[:2])
         return Kernel(targets, nodes, outcomes, np.concatenate(self._terms), np.array(keys, KEY), cells)

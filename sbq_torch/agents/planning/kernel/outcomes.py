@@ -12,10 +12,10 @@ from sbq_torch.streams import scramble
 
 from .trees import ONWARD_REWARD, STATE, Kernel, leaf_of, level_after
 
-FEWEST_SAMPLES, MOST_SAMPLES = 16, 256
+FEWEST_SAMPLES, MOST_SAMPLES = 16, 128
 TOO_MANY = -1
 _BITS = 30
-_BRANCH = record("first stop", "chance doubt risk")  # its samples are order[first:stop]
+_BRANCH = record("first stop", "chance doubt risk blur")  # its samples are order[first:stop]
 
 
 class Spread(NamedTuple):
@@ -65,16 +65,26 @@ def spread_out(kernel: Kernel, spread: Spread, samples: int, exact: bool) -> int
     contexts, branches, count = spread.contexts, spread.branches, 1
     targets, salt = len(kernel.targets) + ONWARD_REWARD, unsigned(0) if exact else _salt(contexts[0])
     root = branches[0]
-    root.first, root.stop, root.chance, root.doubt, root.risk = 0, samples, 1.0, 0.0, 0.0
+    root.first, root.stop, root.chance, root.doubt, root.risk, root.blur = 0, samples, 1.0, 0.0, 0.0, 0.0
     for sample in range(0 if exact else samples):
         spread.order[sample] = sample
+    doubt = risk = blur = 0.0  # of the leaves that all outcomes share
     for target in range(targets):
         about, place = kernel.targets[target], unsigned(contexts.shape[1] - targets + target)
         shift = signed(scramble(salt + unsigned(target)) >> unsigned(64 - _BITS))
+        leaf = leaf_of(kernel, target, contexts[0])
+        if leaf.stop == leaf.first + 1 and not about.chained:
+            change = kernel.outcomes[leaf.first].change
+            for at in range(unsigned(count)):
+                contexts[at, place] = level_after(about, contexts[at], change)
+            doubt, risk, blur = doubt + leaf.doubt, risk + leaf.risk, blur + leaf.blur
+            continue
         for at in range(count):
             context, branch = contexts[at], branches[at]
-            leaf = leaf_of(kernel, target, context)
+            if at and about.chained:
+                leaf = leaf_of(kernel, target, context)
             branch.doubt, branch.risk = branch.doubt + leaf.doubt, branch.risk + leaf.risk
+            branch.blur += leaf.blur
             if leaf.stop == leaf.first + 1:
                 context[place] = level_after(about, context, kernel.outcomes[leaf.first].change)
                 continue
@@ -94,7 +104,10 @@ def spread_out(kernel: Kernel, spread: Spread, samples: int, exact: bool) -> int
                     count += 1
                 new = branches[into]
                 new.first, new.stop, new.doubt, new.risk = first, middle, branch.doubt, branch.risk
+                new.blur = branch.blur
                 new.chance = chance * outcome.chance if exact else (middle - first) / samples
                 contexts[into, place] = level_after(about, context, outcome.change)
                 first, into = middle, count
+    for branch in branches[:count]:
+        branch.doubt, branch.risk, branch.blur = branch.doubt + doubt, branch.risk + risk, branch.blur + blur
     return count

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .cells import fewest_columns, first_rows, keys_of, likeliest_columns
+from .cells import class_gains, mean_gains, fewest_columns, first_rows, keys_of, likeliest_columns
 from .sample import Sample, Tree
-from .trees import NODE, OUTCOME, ZERO, Difference
+from .trees import NODE, OUTCOME, ZERO, Difference, KNOBS
 
+_MOST_UNTESTED = 10  # errors of a tree, for each unit of evidence that they are no noise
 _MOST_MIXED = 2**20  # cells times classes
 
 
@@ -26,8 +27,8 @@ class Cells(NamedTuple):
     of_row: np.ndarray
 
 
-def _cells(sample: Sample, columns: list[Difference]) -> Cells:
-    keys = keys_of(sample, columns)
+def _cells(sample: Sample, tree: Tree, columns: list[Difference]) -> Cells:
+    keys = tree.leaves + keys_of(sample, columns)
     first = first_rows(keys)
     is_first = first == np.arange(len(first))
     return Cells(columns, keys[is_first], np.flatnonzero(is_first), (np.cumsum(is_first) - 1)[first])
@@ -54,20 +55,22 @@ def leaf_means(sample: Sample, tree: Tree, values: np.ndarray) -> np.ndarray:
 
 
 def _plain_nodes(sample: Sample, tree: Tree) -> Any:
-    tree.nodes["doubt"] = 1 / (1 + np.bincount(tree.leaves, sample.support, len(tree.nodes)))
+    tree.nodes["doubt"] = KNOBS[24] / (1 + np.bincount(tree.leaves, sample.support, len(tree.nodes)))
+    tree.nodes["blur"] = 1 / (1 + np.bincount(tree.leaves, sample.counts, len(tree.nodes)))
     return tree.nodes
 
 
 def noisy_classes(sample: Sample, tree: Tree, choices: list[Difference], changes: np.ndarray, classes: np.ndarray) -> Predictor:
     """A cell's chances are its own counts plus its leaf's chances, which fade."""
     nodes, shares = _plain_nodes(sample, tree), _shares(_table(tree.leaves, len(tree.nodes), classes, sample.support))
-    columns, beta = likeliest_columns(sample, tree.columns, choices, classes, shares[tree.leaves, classes])
+    columns, beta = likeliest_columns(sample, tree, choices, class_gains(sample, classes, shares[tree.leaves, classes]))
     keys = np.zeros(0, np.int64)
-    if beta < math.inf and len((cells := _cells(sample, columns)).keys) * len(changes) <= _MOST_MIXED:
+    if beta < math.inf and len((cells := _cells(sample, tree, columns)).keys) * len(changes) <= _MOST_MIXED:
         leaves, keys = tree.leaves[cells.firsts], cells.keys
         own, scatter = _table(cells.of_row, len(keys), classes, sample.counts), (1 - (shares**2).sum(axis=1)) / (1 + beta)
         added = np.zeros(len(keys), NODE)
         added["doubt"] = nodes["doubt"][leaves] + (scatter[leaves] * beta / (beta + own.sum(axis=1)))
+        added["blur"] = 1 / (1 + beta + own.sum(axis=1))
         added["risk"] = scatter[leaves] * max(1 - beta, 0) * beta / (beta + own.sum(axis=1))
         nodes["doubt"], nodes["risk"] = nodes["doubt"] + scatter, scatter * max(1 - beta, 0)
         nodes, shares = np.concatenate([nodes, added]), np.vstack([shares, _shares(own + beta * shares[leaves])])
@@ -76,31 +79,51 @@ def noisy_classes(sample: Sample, tree: Tree, choices: list[Difference], changes
     return Predictor(nodes, outcomes, columns if len(keys) else [], keys)
 
 
-def noisy_mean(sample: Sample, tree: Tree, values: np.ndarray) -> Predictor:
-    nodes = _plain_nodes(sample, tree)
-    nodes["mean"] = leaf_means(sample, tree, values)
-    return Predictor(nodes, np.zeros(0, OUTCOME), [], np.zeros(0, np.int64))
+def noisy_mean(sample: Sample, tree: Tree, choices: list[Difference], values: np.ndarray) -> Predictor:
+    """A cell's mean is that of its own rewards and its leaf's mean, which fades."""
+    nodes, keys = _plain_nodes(sample, tree), np.zeros(0, np.int64)
+    nodes["mean"] = leaf_means(sample, tree, values[:, 0])
+    errors = values[:, 0] - nodes["mean"][tree.leaves]
+    squares = errors**2 + values[:, 1] / sample.counts
+    gains = mean_gains(sample, errors, squares, leaf_means(sample, tree, squares)[tree.leaves])
+    columns, beta = likeliest_columns(sample, tree, choices, gains)
+    if beta < math.inf:
+        cells = _cells(sample, tree, columns)
+        added, keys = nodes[tree.leaves[cells.firsts]], cells.keys
+        added["mean"] += np.bincount(cells.of_row, sample.counts * errors) / (np.bincount(cells.of_row, sample.counts) + beta)
+        added["blur"] = 1 / (1 + beta + np.bincount(cells.of_row, sample.counts))
+        nodes = np.concatenate([nodes, added])
+    return Predictor(nodes, np.zeros(0, OUTCOME), columns if len(keys) else [], keys)
 
 
-def steady(sample: Sample, tree: Tree, choices: list[Difference], changes: np.ndarray | None, **target: Any) -> Predictor:
-    """For a target without noise, given as to `Sample.tree`. A cell is certain, and the tree guesses at new ones."""
+def steady(sample: Sample, tree: Tree, choices: list[Difference], changes: np.ndarray | None, **target: Any) -> Predictor | None:
+    """For a target that has shown no noise, given as to `Sample.tree`. A cell is certain, and the tree guesses at others.
+
+    There is none if the tree is often wrong, and too few cells have been met twice for noise to have shown.
+    """
     values = target["values"][:, 0] if changes is None else target["classes"]
     negligible, rank = target.get("negligible", 0.0), {column: -at for at, column in enumerate(tree.columns)}
     varies = np.ptp(values) > negligible
     ranked = sorted(choices, key=lambda column: rank.get(column, -len(rank))) if varies else []
-    cells = _cells(sample, fewest_columns(sample, ranked, values, negligible))
-    settled = [column for column in sample.known if {column} <= set(cells.columns) or {(column[0], ZERO), (column[1], ZERO)} <= set(cells.columns)]
+    columns = fewest_columns(sample, ranked, values, negligible)
+    settled = [column for column in sample.known if {column} <= set(columns) or {(column[0], ZERO), (column[1], ZERO)} <= set(columns)]
     if set(tree.columns) - set(settled):
         tree = sample.tree(settled, **target)
+    cells = _cells(sample, tree, columns)
     count, leaves = len(tree.nodes), tree.leaves[cells.firsts]
     classes = np.unique(np.round(values / (negligible or 1)), return_inverse=True)[1]
     alike = np.unique(tree.leaves * (classes.max() + 1) + classes, return_inverse=True)[1]  # the same leaf and value
     rows_alike, cells_alike = (np.bincount(rows)[alike[cells.firsts]] for rows in (alike, alike[cells.firsts]))
+    agreements = np.bincount(cells.of_row, sample.counts) - 1
+    tested = -(agreements * np.log(rows_alike / np.bincount(tree.leaves)[leaves])).sum()
     usual, order = np.zeros(count, np.int64), np.argsort(cells_alike, kind="stable")
     usual[leaves[order]] = order  # by leaf: a cell with its commonest value
+    if (alike != alike[cells.firsts[usual]][tree.leaves]).sum() > _MOST_UNTESTED * (1 + tested):
+        return None
     nodes, in_leaf = np.concatenate([tree.nodes, np.zeros(len(leaves), NODE)]), np.bincount(leaves, minlength=count)
     nodes["doubt"] = np.append(1 - cells_alike[usual] / (in_leaf + 1), 1 / (1 + rows_alike)).clip(0, 1)
     nodes["risk"] = nodes["doubt"] * varies
+    nodes["doubt"][:count], nodes["doubt"][count:] = np.maximum(nodes["doubt"][:count], KNOBS[22]), KNOBS[23] * nodes["doubt"][count:]
     predicted, outcomes = values[np.append(cells.firsts[usual], cells.firsts)], np.zeros(0, OUTCOME)
     if changes is None:
         nodes["mean"] = predicted

@@ -42,12 +42,12 @@ def changes_of(contexts: np.ndarray, place: int, reference: int, wraps: bool, si
 
 
 def likely_references(contexts: np.ndarray, place: int, own: int, others: list[int], size: int) -> list[tuple[int, bool]]:
-    """The best two, as (reference, wraps). A quick look ranks them, since a tree for each would take too long."""
+    """The best three, as (reference, wraps). A quick look ranks them, since a tree for each would take too long."""
     changes = contexts[place] - contexts[own]
     if not changes.any():
         return [(own, False)]
     wraps = np.isin(changes[changes < 0] + size, changes).any()
-    choices = [(own, False), *[(own, True)] * int(wraps), (ZERO, False), *((other, False) for other in others)]
+    choices = [*[(own, False)] * (size > 2 or not wraps), *[(own, True)] * int(wraps), (ZERO, False), *((other, False) for other in others)]
     few, tally = contexts[:, :: 1 + contexts.shape[1] // _ROWS], np.zeros((2, _CELLS))
     groups = few[[ZERO, ACTION, own, own]]
 
@@ -55,4 +55,4 @@ def likely_references(contexts: np.ndarray, place: int, own: int, others: list[i
         groups[-1] = few[choice[0]]
         return round(_evidence(changes_of(few, place, *choice, size), np.ascontiguousarray(groups), 1 / size, tally), 6)
 
-    return sorted(choices, key=evidence, reverse=True)[:2]
+    return sorted(choices, key=evidence, reverse=True)[:3]

@@ -16,15 +16,16 @@ from sbq_torch.streams import scramble
 ZERO, ACTION, STATE = range(3)  # places in a context; the state's factors are followed by the next state's, and the end
 ONWARD_REWARD, LAST_REWARD, ALLOWED = -3, -2, -1  # among the targets
 NONE = -1
+KNOBS = np.zeros(32)
 Difference = tuple[int, int]  # of two places in a context
 
 # A factor is predicted as a change from the context's entry `reference`. One that `wraps` is an angle.
-TARGET = record("root reference size wraps first_term stop_term first_key stop_key")
+TARGET = record("root reference size wraps chained first_term stop_term first_key stop_key")
 # A context goes to `child` if low <= context[plus] - context[minus] <= high, and to the node after that if not.
 # A leaf has the outcomes first:stop, or else a mean. Its `doubt` is the chance that a new pair in it does something
 # that it has not seen, and its `risk` is the part of that which comes from having explained every exception.
-NODE = record("plus minus low high child first stop", "mean doubt risk")
-# A cell's key is its tree's root plus the sum of these factors times their differences.
+NODE = record("plus minus low high child first stop", "mean doubt risk blur")
+# A cell's key is its leaf's number plus the sum of these factors times their differences.
 KEY = record("plus minus factor")
 OUTCOME = record("change", "chance")
 # A part of the reward: the weight times a difference, or times whether the difference is `level`.
@@ -58,17 +59,18 @@ def slot_for(slots: np.ndarray, key: int) -> int:
 def leaf_of(kernel: Kernel, target: int, context: np.ndarray) -> Any:
     """The context's cell if that has been seen, and otherwise its leaf."""
     about = kernel.targets[target]
-    first = about.root
-    if about.stop_key > about.first_key:
-        key = about.root
-        for part in kernel.keys[about.first_key : about.stop_key]:
-            key += part.factor * (context[unsigned(part.plus)] - context[unsigned(part.minus)])
-        first = kernel.cells[slot_for(kernel.cells, key), 1] or first
-    node = kernel.nodes[first]
+    at = about.root
+    node = kernel.nodes[at]
     while node.child:
         value = context[unsigned(node.plus)] - context[unsigned(node.minus)]
-        node = kernel.nodes[unsigned(node.child + ((value < node.low) | (value > node.high)))]
-    return node
+        at = node.child + ((value < node.low) | (value > node.high))
+        node = kernel.nodes[unsigned(at)]
+    if about.stop_key == about.first_key:
+        return node
+    key = at
+    for part in kernel.keys[about.first_key : about.stop_key]:
+        key += part.factor * (context[unsigned(part.plus)] - context[unsigned(part.minus)])
+    return kernel.nodes[kernel.cells[slot_for(kernel.cells, key), 1] or at]
 
 
 @inline
@@ -80,7 +82,7 @@ def level_after(target: Any, context: np.ndarray, change: int) -> int:
 
 
 @inline
-def reward_of(kernel: Kernel, context: np.ndarray) -> tuple[float, float, float]:
+def reward_of(kernel: Kernel, context: np.ndarray) -> tuple[float, float, float, float]:
     """The mean reward of a whole transition, and its leaf's doubt and risk."""
     target = ONWARD_REWARD + context[-1]
     leaf = leaf_of(kernel, target, context)
@@ -89,7 +91,7 @@ def reward_of(kernel: Kernel, context: np.ndarray) -> tuple[float, float, float]
         term = kernel.terms[at]
         value = context[term.plus] - context[term.minus]
         reward += term.weight * (value if term.linear else value == term.level)
-    return reward, leaf.doubt, leaf.risk
+    return reward, leaf.doubt, leaf.risk, leaf.blur
 
 
 @inline
