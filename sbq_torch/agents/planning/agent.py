@@ -14,7 +14,8 @@ from sbq_torch.spaces.index import hashed_index
 
 from . import planner
 from .guessing import guess_parts
-from .kernel.fitting import KNOBS, no_kernel
+from .kernel.fitting import KNOBS
+from .kernel.joining import no_kernel
 from .kernel.outcomes import new_spread
 from .kernel.trees import Kernel
 from .records import as_records, as_words, words
@@ -22,7 +23,7 @@ from .rule import RULES
 from .state import CURSOR, HOPEFUL, LEDGER, LINK, PAIR, ROW, Graph, Guess, Queue, State, Table
 
 _FIRST_LINKS = 1024
-KNOBS[:30] = 0, 1, 1, 2, 1, 1, 1e-2, 1e-1, 1.2, 1.4, 2000, 0, 1, 0, 2, 4, 0.02, 0, 0.3, 1, 0.5, 2, 0.1, 0.01, 0.01, 1, 0.9, 1, 3, 0
+KNOBS[:30] = 0, 1, 1, 2, 1, 1, 1e-2, 1e-1, 1.2, 1.4, 2000, 0, 1, 0, 2, 4, 0.02, 4, 0.3, 1, 0.5, 2, 0.1, 0.01, 0.01, 1, 0.9, 1, 3, 0
 
 
 class PrioritizedSweeping(Tables):
@@ -147,12 +148,12 @@ class PrioritizedSweeping(Tables):
         ledger.price = work if enough else max(work, budget) * KNOBS[9]
         ledger.due, ledger.news, ledger.next_plan = False, 0.0, int(self.steps * KNOBS[8])
         ledger.plan_number += 1
-        ledger.earliest_plan = int(self.steps * (1 + KNOBS[16])) + min(4, self.steps // 2)
+        ledger.earliest_plan = int(self.steps * (1 + KNOBS[16])) + int(work / self.planning / KNOBS[17])
         self._keep_kernel(state.kernel)
         self._keep_imagined(imagined, values)
         if KNOBS[11]:
             t3 = time.process_time()
-            print(self.steps, f"fit {1e3*(t1-t0):.1f}/{w1*1.6e-6:.1f} weigh {1e3*(t2-t1):.1f}/{(w2-w1)*1.6e-6:.1f} plan {1e3*(t3-t2):.1f}/{(work-w2)*1.6e-6:.1f} b {ledger.beta:.2g} {ledger.reward_beta:.2g} unk {ledger.unknown.round(2)}", *(f"{k}={v}" for k, v in planner.LAST.items()), np.diff(state.kernel.targets["root"][:-1], append=len(state.kernel.nodes)), state.kernel.targets["reference"][:-4], len(state.kernel.terms))
+            print(self.steps, f"fit {1e3*(t1-t0):.1f}/{w1*1.6e-6:.1f} weigh {1e3*(t2-t1):.1f}/{(w2-w1)*1.6e-6:.1f} plan {1e3*(t3-t2):.1f}/{(work-w2)*1.6e-6:.1f} b {ledger.beta:.2g} {ledger.reward_beta:.2g} unk {ledger.unknown.round(2)}", *(f"{k}={v}" for k, v in planner.LAST.items()), np.diff(state.kernel.targets["root"][:-1], append=len(state.kernel.nodes)), len(state.kernel.terms))
 
 
 class PlanningSBQ(PrioritizedSweeping):

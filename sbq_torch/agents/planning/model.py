@@ -106,7 +106,7 @@ def _add_pooled(agent: State, pair: Any, count: int, visits: int, new: float) ->
         new += branch.chance * (branch.blur + leaf_blur)
         risk += branch.chance * (branch.risk + leaf_risk)
         doubt += branch.chance * (branch.doubt + leaf_doubt) / ((1.0 + visits) ** 2 * (1.0 + arrivals))
-    agent.graph.cursor[0].work += count * (10 + spread.contexts.shape[1])
+    agent.graph.cursor[0].work += count * (20 + spread.contexts.shape[1]) + 10 * (len(agent.kernel.targets) + len(agent.kernel.keys))
     return weight, total, beta * risk * agent.knobs[2], beta * doubt, new
 
 

@@ -16,7 +16,7 @@ from .rule import predict
 from .state import CURSOR, HOPEFUL, PAIR, SOBER, Graph, Queue, State
 from .sweeps import Plan, make_plan
 
-_MOST_ENTRIES = 2**25  # of a graph, which then takes under 1 GB
+_MOST_ENTRIES = 2**24  # of a graph, which then takes under 1 GB
 _LONGEST_HORIZON = 1e6
 
 
@@ -36,15 +36,6 @@ def _contexts(agent: State, rows: np.ndarray, actions: np.ndarray, next_rows: np
     return contexts
 
 
-def _noisy_targets(pairs: np.ndarray, outcomes: np.ndarray) -> np.ndarray:
-    """Whether each target has been the first in which two outcomes of one pair differ."""
-    forked, noisy = np.bincount(pairs)[pairs] > 1, np.zeros(outcomes.shape[1], bool)
-    pairs, outcomes = pairs[forked], outcomes[forked]
-    order = np.lexsort([*outcomes.T[::-1], pairs])
-    noisy[(np.diff(outcomes[order], axis=0) != 0).argmax(axis=1)[np.diff(pairs[order]) == 0]] = True
-    return noisy
-
-
 def fit_kernel(agent: State, sizes: list[int], budget: float) -> tuple[Kernel, float]:
     """Return the kernel, and the work that it took. Pairs are left out if the budget would not cover them all."""
     table, ledger, links = agent.table, agent.ledger[0], _links(agent)
@@ -54,14 +45,14 @@ def fit_kernel(agent: State, sizes: list[int], budget: float) -> tuple[Kernel, f
     contexts = _contexts(agent, links["row"], links["action"], links["next_row"], links["ended"])
     visits = table.visits[links["row"], links["action"]]
     support = links["count"] * (ledger.beta + 1) / (ledger.beta + visits)
-    evidence = Evidence(contexts, links["count"], support, np.column_stack([links["reward"], links["squares"]]))
+    evidence = Evidence(contexts, links["count"], support, _pairs(agent, links), np.column_stack([links["reward"], links["squares"]]))
 
     rows, actions = np.flatnonzero(table.rows["has_mask"][: table.directory.used[0]]), table.q.shape[1]
     rows = rows[: 1 + most // actions] if table.forbidden[rows].any() else rows[:0]
     listed = np.repeat(rows, actions)
     masks = _contexts(agent, listed, np.tile(np.arange(actions), len(rows)), listed, 0), ~table.forbidden[rows].ravel()
 
-    fit = Fit(sizes, _noisy_targets(_pairs(agent, links), contexts[:, STATE + len(sizes) :]))
+    fit = Fit(sizes)
     kernel = fit.kernel(evidence, masks)
     work = fit.work + 10 * contexts.size
     ledger.fit_cost = work / max(len(links), 1000)

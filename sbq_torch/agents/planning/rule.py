@@ -172,7 +172,7 @@ def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: 
         _settle(agent, pop(agent.queue))
 
     ledger.savings += max(agent.planning - cursor.work, _QUEUE_SHARE * agent.planning)
-    wanted = (ledger.news >= 1.0 and agent.policy.steps[0] >= ledger.earliest_plan) or agent.policy.steps[0] >= ledger.next_plan
+    wanted = (ledger.news >= 1.0 or agent.policy.steps[0] >= ledger.next_plan) and agent.policy.steps[0] >= ledger.earliest_plan
     ledger.due = wanted and ledger.savings >= ledger.price
     has_room = table.directory.used[0] <= table.directory.row_limit and ledger.links + 1 < len(table.links)
     sampled = sample(agent, obs, action, reward, next_obs, terminated)

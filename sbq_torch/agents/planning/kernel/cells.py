@@ -15,7 +15,7 @@ import numpy as np
 from sbq_torch.jit import Packed, inline, native
 
 from .sample import Sample, Tree
-from .trees import ZERO, Difference, key_factor, slot_for
+from .trees import ACTION, ZERO, Difference, key_factor, slot_for
 
 _BETAS = np.geomspace(0.1, 1000, 9)
 _ROUGH_BETAS = np.array([0.5, 30.0])
@@ -44,6 +44,11 @@ def first_rows(keys: np.ndarray) -> np.ndarray:
     return entries - 1
 
 
+def is_function(keys: np.ndarray, values: np.ndarray, negligible: float = 0.0) -> bool:
+    """Whether rows with the same key have the same value."""
+    return bool(np.abs(values - values[first_rows(keys)]).max() <= negligible)
+
+
 def keys_of(sample: Sample, differences: list[Difference]) -> np.ndarray:
     keys = np.zeros(len(sample.counts), np.int64)
     for plus, minus in differences:
@@ -63,7 +68,7 @@ def fewest_columns(sample: Sample, choices: list[Difference], values: np.ndarray
         nonlocal keys
         merged = keys - keys_of(sample, old) + keys_of(sample, new)
         sample.work += 10_000 + 10 * len(keys)
-        if np.abs(values - values[first_rows(merged)]).max() <= negligible:
+        if is_function(merged, values, negligible):
             keys, kept[:] = merged, [choice for choice in kept if choice not in old] + new
 
     for choice in choices:
@@ -136,7 +141,8 @@ def likeliest_columns(sample: Sample, tree: Tree, choices: list[Difference], gai
         return gains(summed, rows, _ROUGH_BETAS).max() - price * len(columns - tested) - 0.1 * len(columns) if columns else 0
 
     tested = frozenset(tree.columns).intersection(choices)
-    kept = max(frozenset(), tested, key=merit)
+    with_action = [frozenset({(ACTION, ZERO), choice}) for choice in choices if (ACTION, ZERO) in keys]
+    kept = max([frozenset(), tested, *with_action], key=merit)
     while (best := max([kept, *(kept ^ {choice} for choice in choices)], key=merit)) != kept:
         kept = best
     if not kept:

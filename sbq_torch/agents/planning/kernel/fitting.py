@@ -1,17 +1,18 @@
-"""Learning the kernel from counts."""
+"""Learning the kernel from counts: which targets there are, in what order, and what each may depend on."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from .cells import fill_slots, first_rows, keys_of, new_slots
+from .cells import first_rows, is_function, keys_of
 from .growing import LEVELS
+from .joining import Target, joined, no_kernel
 from .predictors import Predictor, noisy_classes, noisy_mean, steady
-from .references import changes_of, likely_references
+from .references import changes_of, likely_references, own_reference
 from .rewards import explain_rewards
 from .sample import Sample, Tree
-from .trees import ACTION, ALLOWED, KEY, NODE, NONE, ONWARD_REWARD, OUTCOME, STATE, TARGET, TERM, ZERO, Difference, Kernel, key_factor, KNOBS
+from .trees import ACTION, KNOBS, PLACE, STATE, ZERO, Difference, Kernel
 
 _ROUNDING = 1e-6  # of a reward, which may have passed through float32
 _MOST_COMPARED = 10
@@ -23,47 +24,53 @@ class Evidence(NamedTuple):
     contexts: np.ndarray
     counts: np.ndarray
     support: np.ndarray
+    pairs: np.ndarray  # a number for each
     rewards: np.ndarray  # the mean, and the sum of squares round it
 
-    def rows(self, chosen: Any) -> "Evidence":
-        return Evidence(*(column[chosen] for column in self))
-
-
-def no_kernel() -> Kernel:
-    return Kernel(*(np.zeros(0, kind) for kind in (TARGET, NODE, OUTCOME, TERM, KEY)), new_slots(0))
+    def ending(self, ended: bool) -> "Evidence":
+        """The rows that end an episode, or those that do not. If there are none, any row stands in."""
+        chosen = self.contexts[:, -1] == ended
+        return self if chosen.all() else Evidence(*(column[chosen if chosen.any() else [0]] for column in self))
 
 
 class Fit:
-    """`noisy` says, for each factor and the end, whether the same context has ever led to two values."""
+    """One fit of the kernel, and the work that it took."""
 
-    def __init__(self, sizes: list[int], noisy: np.ndarray) -> None:
-        self._sizes, self._noisy, self.work = sizes, noisy, 0.0
+    def __init__(self, sizes: list[int]) -> None:
         self._state, self._next = (range(STATE + at * len(sizes), STATE + (at + 1) * len(sizes)) for at in (0, 1))
-        self._targets = np.zeros(len(sizes) + 1 - ONWARD_REWARD, TARGET)
-        self._predictors: list[Predictor] = []
-        self._terms: list[Any] = []
+        self._places = np.zeros(self._next.stop + 1, PLACE)
+        self._places["size"][STATE:] = [*sizes, *sizes, 2]
         self._changes: list[Difference] = []
+        self._samples: list[Sample] = []
+        self._forks = False  # whether any pair has had two outcomes
+
+    @property
+    def work(self) -> float:
+        return sum(sample.work for sample in self._samples)
 
     def kernel(self, evidence: Evidence, masks: tuple[np.ndarray, np.ndarray]) -> Kernel:
         """`masks` are contexts, and whether each one's action is allowed. There is no kernel if a factor defies it."""
-        sample = Sample(*evidence[:3])
-        columns = self._before(sample)
-        predictable = all(self._fit_factor(sample, factor, columns) for factor in range(len(self._sizes)))
-        if predictable:
-            self._fit_end(sample, columns)
-            for ended in (0, 1):
-                chosen = evidence.contexts[:, -1] == ended
-                self._fit_reward(evidence.rows(chosen if chosen.any() else [0]))
-            self._fit_allowed(*masks)
-        self.work += sample.work
-        return self._joined() if predictable else no_kernel()
+        self._forks = not is_function(evidence.pairs, np.arange(len(evidence.pairs)))
+        end, by_arrival = self._end(evidence)
+        moves = self._moves(evidence if by_arrival else evidence.ending(False))
+        if not moves:
+            return no_kernel()
+        rewards = self._reward(evidence.ending(False), True), self._reward(evidence.ending(True), by_arrival)
+        outcomes = [*moves, end] if by_arrival else [end, *moves]
+        return joined([*outcomes, *rewards, self._allowed(*masks)], self._places, self._next.start)
+
+    # Columns
+
+    def _sample(self, contexts: np.ndarray, counts: np.ndarray, support: np.ndarray) -> Sample:
+        self._samples.append(Sample(contexts, counts, support))
+        return self._samples[-1]
 
     def _factors(self, sample: Sample, places: range) -> list[Difference]:
-        """Only a few factors are also compared with each other, since the comparisons grow as their square."""
+        """Where moves have no noise, a few factors are also compared with each other."""
         plain = sample.add_columns([(place, ZERO) for place in places])
-        wide = [place for place, _ in plain if self._sizes[place - places[0]] > 2]
-        compares = len(wide) <= _MOST_COMPARED and (KNOBS[0] or not self._noisy.any())
-        return plain + sample.add_columns(list(itertools.combinations(wide, 2)) if compares else [])
+        wide = [place for place, _ in plain if self._places["size"][place] > 2]
+        compares = 1 < len(wide) <= _MOST_COMPARED and (KNOBS[0] or not self._forks)
+        return plain + sample.add_columns(list(itertools.combinations(wide, 2))) if compares else plain
 
     def _before(self, sample: Sample) -> list[Difference]:
         return sample.add_columns([(ACTION, ZERO)]) + self._factors(sample, self._state)
@@ -73,19 +80,60 @@ class Fit:
         kept = [column for column in columns if column[1] == ZERO or column in self._changes]
         return sorted(kept, key=lambda column: (column[0] not in self._state, column[1] != ZERO))
 
-    def _classes(self, sample: Sample, tree: Tree, columns: list[Difference], changes: np.ndarray, **target: Any) -> None:
-        plain = self._plain(columns)
-        found = None if self._noisy[len(self._predictors)] else steady(sample, tree, plain, changes, **target)
-        choices = [column for column in plain if column[0] < self._next[0]]
-        self._predictors.append(found or noisy_classes(sample, tree, choices, changes, target["classes"]))
+    # Targets
 
-    def _fit_factor(self, sample: Sample, factor: int, columns: list[Difference]) -> bool:
+    def _classes(
+        self, sample: Sample, pairs: np.ndarray, tree: Tree, columns: list[Difference], classes: np.ndarray, size: int
+    ) -> Predictor:
+        plain = self._plain(columns)
+        found = steady(sample, tree, plain, classes=classes, size=size) if is_function(pairs, classes) else None
+        choices = [column for column in plain if column[0] < self._next.start]
+        return found or noisy_classes(sample, tree, choices, classes)
+
+    def _end(self, evidence: Evidence) -> tuple[Target, bool]:
+        """Goals and hazards are usually places. If the next state tells whether an episode ends, it is asked last."""
+        sample, found = self._sample(*evidence[:3]), None
+        ends, classes = np.unique(sample.contexts[-1], return_inverse=True)
+        after = self._factors(sample, self._next) if len(ends) > 1 else []
+        if is_function(keys_of(sample, self._plain(after)), classes):
+            found = steady(sample, sample.tree(after, classes, 2), self._plain(after), classes=classes, size=2)
+        by_arrival = found is not None
+        if found is None:
+            before = self._before(sample)
+            found = self._classes(sample, evidence.pairs, sample.tree(before, classes, 2), before, classes, 2)
+        return Target(found, self._next.stop, ends[:, None]), by_arrival
+
+    def _moves(self, evidence: Evidence) -> list[Target]:
+        sample = self._sample(*evidence[:3])
+        columns = self._before(sample)
+        if events := self._events(sample, evidence.pairs, columns):
+            return [events]
+        targets = (self._factor(sample, evidence.pairs, factor, columns) for factor in range(len(self._state)))
+        found = list(itertools.takewhile(lambda target: target.predictor is not None, targets))
+        return found if len(found) == len(self._state) else []
+
+    def _events(self, sample: Sample, pairs: np.ndarray, columns: list[Difference]) -> Target | None:
+        """Where a few random events each move many factors, one tree predicts the event."""
+        few = sample.contexts[:, : 2 * LEVELS]
+        for contexts in (few, sample.contexts):
+            places = zip(self._state, self._next, self._places["size"][self._next], strict=True)
+            ways = [(place, *own_reference(contexts, place, own, size), size) for own, place, size in places]
+            changes = np.array([changes_of(contexts, *way) for way in ways])
+            firsts, classes = np.unique(first_rows(sample.mixed(changes)), return_inverse=True)
+            if len(firsts) > min(2 * changes.any(axis=1).sum(), LEVELS) or changes[:, firsts].astype(bool).sum() < 2 * len(firsts):
+                return None
+        self._places[self._next] = [(own, size, wraps) for _, own, wraps, size in ways]
+        self._changes += zip(self._next, self._state, strict=True)
+        tree = sample.tree(columns, classes, len(firsts))
+        return Target(self._classes(sample, pairs, tree, columns, classes, len(firsts)), self._next.start, changes.T[firsts])
+
+    def _factor(self, sample: Sample, pairs: np.ndarray, factor: int, columns: list[Difference]) -> Target:
         """The columns gain this factor's change, since one event may move several factors."""
-        size, own, place, best = self._sizes[factor], self._state[factor], self._next[factor], None
-        others = [other for other in (ACTION, *self._state) if other != own]
-        for reference, wraps in likely_references(sample.contexts, place, own, others, size):
+        own, place, best = self._state[factor], self._next[factor], None
+        size, others = int(self._places["size"][place]), [other for other in (ACTION, *self._state) if other != own]
+        for reference, wraps in likely_references(sample, place, own, others, size):
             changes, classes = np.unique(changes_of(sample.contexts, place, reference, wraps, size), return_inverse=True)
-            sample.work += 20_000 + 30 * len(classes) + len(others) * (2000 + 5 * min(len(classes), 512))
+            sample.work += 20_000 + 30 * len(classes)
             if len(changes) <= LEVELS:
                 tree = sample.tree(columns, classes, size)
                 if best is None or tree.evidence > best[0].evidence + 1e-6:
@@ -93,64 +141,35 @@ class Fit:
             if len(changes) == 1:
                 break
         if best is None:
-            return False
+            return Target(None)
         tree, changes, classes, reference, wraps = best
-        self._classes(sample, tree, columns, changes, classes=classes, size=size)
-        self._targets[["reference", "size", "wraps"]][factor] = reference, size, wraps
+        predictor, self._places[place] = self._classes(sample, pairs, tree, columns, classes, size), (reference, size, wraps)
         if len(changes) > 1:
             self._changes.append((place, reference))
             columns += sample.add_columns([(place, reference)])
-        return True
+        return Target(predictor, place, changes[:, None])
 
-    def _fit_end(self, sample: Sample, columns: list[Difference]) -> None:
-        ends, classes = np.unique(sample.contexts[-1], return_inverse=True)
-        columns = columns + self._factors(sample, self._next) if len(ends) > 1 else []
-        self._classes(sample, sample.tree(columns, classes, 2), columns, ends, classes=classes, size=2)
-        self._targets["size"][len(self._sizes)] = 2
-
-    def _fit_reward(self, evidence: Evidence, noisy: bool = False) -> None:
+    def _reward(self, evidence: Evidence, knows_arrival: bool, noisy: bool = False) -> Target:
         """A noisy reward is predicted from the pair alone, which is all that its mean needs."""
-        sample, values = Sample(*evidence[:3]), np.ascontiguousarray(evidence.rewards)
+        sample, values = self._sample(*evidence[:3]), np.ascontiguousarray(evidence.rewards)
         negligible = _ROUNDING * np.ptp(values[:, 0])
         noisy |= (values[:, 1] > sample.counts * negligible**2).any()
-        columns = self._before(sample) + sample.add_columns([] if noisy else self._changes) if negligible else []
-        plain = self._plain(columns)
-        columns += self._factors(sample, self._next) if negligible and not noisy else []
+        noisy |= not (knows_arrival or is_function(evidence.pairs, values[:, 0], negligible))
+        looks_ahead = bool(negligible and knows_arrival and not noisy)
+        columns = self._before(sample) + sample.add_columns(self._changes if looks_ahead else []) if negligible else []
+        summed = self._plain(columns)
+        columns += self._factors(sample, self._next) if looks_ahead else []
         states = first_rows(keys_of(sample, [(place, ZERO) for place in self._state])) if noisy else None
-        found = explain_rewards(sample, values, negligible, columns, plain, states)
+        _, terms, columns, tree, left = explain_rewards(sample, values, negligible, columns, summed, states)
         if noisy:
-            predictor = noisy_mean(sample, found.tree, self._plain(found.columns), found.left)
-        else:
-            predictor = steady(sample, found.tree, self._plain(columns), None, values=found.left, negligible=negligible)
-        self.work += sample.work
-        if predictor is None:
-            return self._fit_reward(evidence, noisy=True)
-        self._predictors.append(predictor)
-        self._terms.append(found.terms)
+            return Target(noisy_mean(sample, tree, self._plain(columns), left), terms=terms)
+        predictor = steady(sample, tree, self._plain(columns), values=left, negligible=negligible)
+        return Target(predictor, terms=terms) if predictor else self._reward(evidence, knows_arrival, noisy=True)
 
-    def _fit_allowed(self, contexts: np.ndarray, allowed: np.ndarray) -> None:
-        if not allowed.all():
-            sample = Sample(contexts, np.ones(len(allowed)), np.ones(len(allowed)))
-            columns, values = self._before(sample), np.column_stack([allowed - 0.499, np.zeros(len(allowed))])
-            tree = sample.tree(columns, values=values, negligible=0.1)
-            found = steady(sample, tree, self._plain(columns), None, values=values, negligible=0.1)
-            self._predictors.append(found or noisy_mean(sample, tree, self._plain(columns), values))
-            self.work += sample.work
-
-    def _joined(self) -> Kernel:
-        targets, root, outcomes, keys = self._targets, 0, 0, []
-        targets["root"], cells = NONE, new_slots(sum(len(predictor.keys) for predictor in self._predictors))
-        for target, (nodes, own_outcomes, columns, cell_keys) in zip(targets, self._predictors, strict=False):
-            nodes["child"] += root * (nodes["child"] > 0)
-            nodes["first"] += outcomes
-            nodes["stop"] += outcomes
-            target.root, target.first_key, target.stop_key = root, len(keys), len(keys) + len(columns)
-            keys += [(*column, key_factor(*column)) for column in columns]
-            target.chained = max([nodes["plus"].max(), *(plus for plus, _ in columns)]) >= self._next[0]
-            fill_slots(cells, cell_keys + root, root + len(nodes) + np.arange(-len(cell_keys), 0))
-            root, outcomes = root + len(nodes), outcomes + len(own_outcomes)
-        onward, last = map(len, self._terms)
-        targets[["first_term", "stop_term"]][ONWARD_REWARD:ALLOWED] = [(0, onward), (onward, onward + last)]
-        targets["chained"][ONWARD_REWARD:ALLOWED] |= [(terms["plus"] >= self._next[0]).any() for terms in self._terms]
-        nodes, outcomes = (np.concatenate(part) for part in list(zip(*self._predictors, strict=True))[:2])
-        return Kernel(targets, nodes, outcomes, np.concatenate(self._terms), np.array(keys, KEY), cells)
+    def _allowed(self, contexts: np.ndarray, allowed: np.ndarray) -> Target:
+        if allowed.all():
+            return Target(None)
+        sample = self._sample(contexts, np.ones(len(allowed)), np.ones(len(allowed)))
+        columns, values = self._before(sample), np.column_stack([allowed - 0.499, np.zeros(len(allowed))])
+        tree, plain = sample.tree(columns, values=values, negligible=0.1), self._plain(columns)
+        return Target(steady(sample, tree, plain, values=values, negligible=0.1) or noisy_mean(sample, tree, plain, values))

@@ -9,7 +9,7 @@ from .cells import class_gains, mean_gains, fewest_columns, first_rows, keys_of,
 from .sample import Sample, Tree
 from .trees import NODE, OUTCOME, ZERO, Difference, KNOBS
 
-_MOST_UNTESTED = 10  # errors of a tree, for each unit of evidence that they are no noise
+_MOST_UNTESTED = 10  # errors of a tree that are taken for exceptions without any evidence
 _MOST_MIXED = 2**20  # cells times classes
 
 
@@ -43,9 +43,9 @@ def _shares(table: np.ndarray) -> np.ndarray:
     return table / np.maximum(table.sum(axis=1, keepdims=True), 1e-300)
 
 
-def _with_outcomes(nodes: Any, owners: np.ndarray, changes: np.ndarray, chances: np.ndarray) -> Any:
+def _with_outcomes(nodes: Any, owners: np.ndarray, classes: np.ndarray, chances: np.ndarray) -> Any:
     outcomes, bounds = np.zeros(len(owners), OUTCOME), np.searchsorted(owners, np.arange(len(nodes) + 1))
-    outcomes["change"], outcomes["chance"], nodes["first"], nodes["stop"] = changes, chances, bounds[:-1], bounds[1:]
+    outcomes["first_change"], outcomes["chance"], nodes["first"], nodes["stop"] = classes, chances, bounds[:-1], bounds[1:]
     return outcomes
 
 
@@ -60,12 +60,12 @@ def _plain_nodes(sample: Sample, tree: Tree) -> Any:
     return tree.nodes
 
 
-def noisy_classes(sample: Sample, tree: Tree, choices: list[Difference], changes: np.ndarray, classes: np.ndarray) -> Predictor:
+def noisy_classes(sample: Sample, tree: Tree, choices: list[Difference], classes: np.ndarray) -> Predictor:
     """A cell's chances are its own counts plus its leaf's chances, which fade."""
     nodes, shares = _plain_nodes(sample, tree), _shares(_table(tree.leaves, len(tree.nodes), classes, sample.support))
     columns, beta = likeliest_columns(sample, tree, choices, class_gains(sample, classes, shares[tree.leaves, classes]))
     keys = np.zeros(0, np.int64)
-    if beta < math.inf and len((cells := _cells(sample, tree, columns)).keys) * len(changes) <= _MOST_MIXED:
+    if beta < math.inf and len((cells := _cells(sample, tree, columns)).keys) * shares.shape[1] <= _MOST_MIXED:
         leaves, keys = tree.leaves[cells.firsts], cells.keys
         own, scatter = _table(cells.of_row, len(keys), classes, sample.counts), (1 - (shares**2).sum(axis=1)) / (1 + beta)
         added = np.zeros(len(keys), NODE)
@@ -75,7 +75,7 @@ def noisy_classes(sample: Sample, tree: Tree, choices: list[Difference], changes
         nodes["doubt"], nodes["risk"] = nodes["doubt"] + scatter, scatter * max(1 - beta, 0)
         nodes, shares = np.concatenate([nodes, added]), np.vstack([shares, _shares(own + beta * shares[leaves])])
     owners, found = np.nonzero(shares)
-    outcomes = _with_outcomes(nodes, owners, changes[found], shares[owners, found])
+    outcomes = _with_outcomes(nodes, owners, found, shares[owners, found])
     return Predictor(nodes, outcomes, columns if len(keys) else [], keys)
 
 
@@ -96,12 +96,12 @@ def noisy_mean(sample: Sample, tree: Tree, choices: list[Difference], values: np
     return Predictor(nodes, np.zeros(0, OUTCOME), columns if len(keys) else [], keys)
 
 
-def steady(sample: Sample, tree: Tree, choices: list[Difference], changes: np.ndarray | None, **target: Any) -> Predictor | None:
+def steady(sample: Sample, tree: Tree, choices: list[Difference], **target: Any) -> Predictor | None:
     """For a target that has shown no noise, given as to `Sample.tree`. A cell is certain, and the tree guesses at others.
 
     There is none if the tree is often wrong, and too few cells have been met twice for noise to have shown.
     """
-    values = target["values"][:, 0] if changes is None else target["classes"]
+    values = target["values"][:, 0] if "values" in target else target["classes"]
     negligible, rank = target.get("negligible", 0.0), {column: -at for at, column in enumerate(tree.columns)}
     varies = np.ptp(values) > negligible
     ranked = sorted(choices, key=lambda column: rank.get(column, -len(rank))) if varies else []
@@ -118,17 +118,17 @@ def steady(sample: Sample, tree: Tree, choices: list[Difference], changes: np.nd
     tested = -(agreements * np.log(rows_alike / np.bincount(tree.leaves)[leaves])).sum()
     usual, order = np.zeros(count, np.int64), np.argsort(cells_alike, kind="stable")
     usual[leaves[order]] = order  # by leaf: a cell with its commonest value
-    if (alike != alike[cells.firsts[usual]][tree.leaves]).sum() > _MOST_UNTESTED * (1 + tested):
+    if (alike != alike[cells.firsts[usual]][tree.leaves]).sum() > _MOST_UNTESTED and tested < 2 * len(columns):
         return None
     nodes, in_leaf = np.concatenate([tree.nodes, np.zeros(len(leaves), NODE)]), np.bincount(leaves, minlength=count)
     nodes["doubt"] = np.append(1 - cells_alike[usual] / (in_leaf + 1), 1 / (1 + rows_alike)).clip(0, 1)
     nodes["risk"] = nodes["doubt"] * varies
     nodes["doubt"][:count], nodes["doubt"][count:] = np.maximum(nodes["doubt"][:count], KNOBS[22]), KNOBS[23] * nodes["doubt"][count:]
     predicted, outcomes = values[np.append(cells.firsts[usual], cells.firsts)], np.zeros(0, OUTCOME)
-    if changes is None:
+    if "values" in target:
         nodes["mean"] = predicted
     else:
-        outcomes = _with_outcomes(nodes, np.arange(len(nodes)), changes[predicted], np.ones(len(nodes)))
+        outcomes = _with_outcomes(nodes, np.arange(len(nodes)), predicted, np.ones(len(nodes)))
     sample.work += 100_000 + 60 * len(values)
     if not varies:
         return Predictor(nodes[count:], outcomes, [], np.zeros(0, np.int64))

@@ -6,6 +6,7 @@ import numpy as np
 
 from sbq_torch.jit import inline, native, unsigned
 
+from .sample import Sample
 from .trees import ACTION, ZERO
 
 _ROWS = 512
@@ -41,13 +42,20 @@ def changes_of(contexts: np.ndarray, place: int, reference: int, wraps: bool, si
     return changes % size if wraps else changes
 
 
-def likely_references(contexts: np.ndarray, place: int, own: int, others: list[int], size: int) -> list[tuple[int, bool]]:
+def own_reference(contexts: np.ndarray, place: int, own: int, size: int) -> tuple[int, bool]:
+    """A factor wraps if a change down is a change up that has gone round."""
+    changes = np.unique(contexts[place] - contexts[own])
+    return own, len(np.unique(changes % size)) < len(changes)
+
+
+def likely_references(sample: Sample, place: int, own: int, others: list[int], size: int) -> list[tuple[int, bool]]:
     """The best three, as (reference, wraps). A quick look ranks them, since a tree for each would take too long."""
-    changes = contexts[place] - contexts[own]
-    if not changes.any():
+    contexts = sample.contexts
+    if np.array_equal(contexts[place], contexts[own]):
         return [(own, False)]
-    wraps = np.isin(changes[changes < 0] + size, changes).any()
-    choices = [*[(own, False)] * (size > 2 or not wraps), *[(own, True)] * int(wraps), (ZERO, False), *((other, False) for other in others)]
+    choices = [own_reference(contexts, place, own, size), (ZERO, False), *((other, False) for other in others)]
+    choices = [(own, False), *choices] if choices[0][1] and size > 2 else choices
+    sample.work += 30_000 + len(choices) * (6000 + 20 * min(contexts.shape[1], _ROWS))
     few, tally = contexts[:, :: 1 + contexts.shape[1] // _ROWS], np.zeros((2, _CELLS))
     groups = few[[ZERO, ACTION, own, own]]
 

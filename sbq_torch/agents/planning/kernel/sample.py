@@ -9,7 +9,7 @@ import numpy as np
 from sbq_torch.jit import Packed
 
 from .growing import BUD, LEVELS, Job, entropy_table, grow
-from .trees import NODE, Difference
+from .trees import NODE, ZERO, Difference, key_factor
 
 _ANY = 2**62
 _CALL = 40_000  # the work of the Python round a tree
@@ -48,6 +48,11 @@ class Sample:
         self.codes, self.tests = np.vstack([self.codes, codes[varies]]), np.vstack([self.tests, tests[varies]])
         self.work += _CALL + 3 * values.size
         return added
+
+    def mixed(self, rows: np.ndarray) -> np.ndarray:
+        """A key for each column of these integers."""
+        self.work += 200_000 + 30 * rows.size
+        return (rows * np.array([key_factor(row, ZERO) for row in range(len(rows))])[:, None]).sum(axis=0)
 
     def places(self, columns: list[Difference]) -> np.ndarray:
         return np.array([self.known[column] for column in columns], np.int64)

@@ -1,7 +1,7 @@
-"""The kernel as compiled code reads it. Two transitions are near when they reach the same leaf of a tree.
+"""The kernel as compiled code reads it. Two transitions are near when they share a leaf of a tree, or a cell in it.
 
-A transition is a vector of integers, its context. The targets are predicted in turn, each from the context so far: the
-factors of the next state, whether the episode ends, and the reward. A last tree says which actions are allowed.
+A transition is a vector of integers, its context. Its parts are predicted in turn, each from those before: the factors
+of the next state and whether the episode ends, and then the reward. A last tree says which actions are allowed.
 """
 
 import functools
@@ -19,23 +19,28 @@ NONE = -1
 KNOBS = np.zeros(32)
 Difference = tuple[int, int]  # of two places in a context
 
-# A factor is predicted as a change from the context's entry `reference`. One that `wraps` is an angle.
-TARGET = record("root reference size wraps chained first_term stop_term first_key stop_key")
+# What one tree predicts: `width` places of a context, from `place` on. It is `chained` if it reads any predicted place.
+TARGET = record("root place width chained first_key stop_key first_term stop_term")
+# A place is predicted as a change from the place `reference`. One that `wraps` goes round, as an angle does.
+PLACE = record("reference size wraps")
 # A context goes to `child` if low <= context[plus] - context[minus] <= high, and to the node after that if not.
-# A leaf has the outcomes first:stop, or else a mean. Its `doubt` is the chance that a new pair in it does something
-# that it has not seen, and its `risk` is the part of that which comes from having explained every exception.
+# A leaf or a cell has the outcomes first:stop, or else a mean. `doubt` is the chance that a pair which has not been
+# tried does something else, `risk` is the part of that which a greedy choice should fear, and `blur` is the variance of
+# the estimate as a share of that of one outcome.
 NODE = record("plus minus low high child first stop", "mean doubt risk blur")
-# A cell's key is its leaf's number plus the sum of these factors times their differences.
+# A cell's key is its leaf's number, plus the sum of these factors times their differences.
 KEY = record("plus minus factor")
-OUTCOME = record("change", "chance")
+OUTCOME = record("first_change", "chance")
 # A part of the reward: the weight times a difference, or times whether the difference is `level`.
 TERM = record("plus minus linear level", "weight")
 
 
 class Kernel(NamedTuple):
     targets: Any
+    places: Any
     nodes: Any  # none while nothing is pooled
     outcomes: Any
+    changes: np.ndarray
     terms: Any
     keys: Any
     cells: np.ndarray  # a hash table of (key, node)
@@ -56,38 +61,45 @@ def slot_for(slots: np.ndarray, key: int) -> int:
 
 
 @inline
-def leaf_of(kernel: Kernel, target: int, context: np.ndarray) -> Any:
+def leaf_of(kernel: Kernel, target: Any, context: np.ndarray) -> Any:
     """The context's cell if that has been seen, and otherwise its leaf."""
-    about = kernel.targets[target]
-    at = about.root
-    node = kernel.nodes[at]
+    at = target.root
+    node = kernel.nodes[unsigned(at)]
     while node.child:
         value = context[unsigned(node.plus)] - context[unsigned(node.minus)]
         at = node.child + ((value < node.low) | (value > node.high))
         node = kernel.nodes[unsigned(at)]
-    if about.stop_key == about.first_key:
+    if target.stop_key == target.first_key:
         return node
     key = at
-    for part in kernel.keys[about.first_key : about.stop_key]:
+    for position in range(unsigned(target.first_key), unsigned(target.stop_key)):
+        part = kernel.keys[position]
         key += part.factor * (context[unsigned(part.plus)] - context[unsigned(part.minus)])
-    return kernel.nodes[kernel.cells[slot_for(kernel.cells, key), 1] or at]
+    return kernel.nodes[unsigned(kernel.cells[slot_for(kernel.cells, key), 1] or at)]
 
 
 @inline
-def level_after(target: Any, context: np.ndarray, change: int) -> int:
-    level = context[unsigned(target.reference)] + change
-    if target.wraps:
-        return level - target.size if level >= target.size else level
-    return min(max(level, 0), target.size - 1)
+def level_after(kernel: Kernel, place: int, context: np.ndarray, change: int) -> int:
+    about = kernel.places[unsigned(place)]
+    level = context[unsigned(about.reference)] + kernel.changes[unsigned(change)]
+    if about.wraps:
+        return level - about.size if level >= about.size else level
+    return min(max(level, 0), about.size - 1)
+
+
+@inline
+def is_over(kernel: Kernel, target: int, context: np.ndarray) -> bool:
+    """If the end is predicted first, an episode that has ended needs no next state."""
+    return target > 0 and kernel.targets[0].place == len(context) - 1 and context[-1] == 1
 
 
 @inline
 def reward_of(kernel: Kernel, context: np.ndarray) -> tuple[float, float, float, float]:
-    """The mean reward of a whole transition, and its leaf's doubt and risk."""
-    target = ONWARD_REWARD + context[-1]
+    """The mean reward of a whole transition, and its leaf's doubt, risk and blur."""
+    target = kernel.targets[ONWARD_REWARD + context[-1]]
     leaf = leaf_of(kernel, target, context)
     reward = leaf.mean
-    for at in range(kernel.targets[target].first_term, kernel.targets[target].stop_term):
+    for at in range(target.first_term, target.stop_term):
         term = kernel.terms[at]
         value = context[term.plus] - context[term.minus]
         reward += term.weight * (value if term.linear else value == term.level)
@@ -97,16 +109,24 @@ def reward_of(kernel: Kernel, context: np.ndarray) -> tuple[float, float, float,
 @inline
 def chance_of(kernel: Kernel, context: np.ndarray) -> tuple[float, float]:
     """The chance of a transition's outcome, and the doubt of the leaves on the way."""
-    chance, doubt, count = 1.0, 0.0, len(kernel.targets) + ONWARD_REWARD
-    for target in range(count):
-        leaf, found = leaf_of(kernel, target, context), 0.0
-        for at in range(leaf.first, leaf.stop):
-            level = level_after(kernel.targets[target], context, kernel.outcomes[at].change)
-            found += kernel.outcomes[at].chance if level == context[target - count] else 0.0
+    chance, doubt = 1.0, 0.0
+    for at in range(len(kernel.targets) + ONWARD_REWARD):
+        if is_over(kernel, at, context):
+            break
+        target, found = kernel.targets[at], 0.0
+        leaf = leaf_of(kernel, target, context)
+        for outcome in kernel.outcomes[leaf.first : leaf.stop]:
+            same = True
+            for part in range(target.width):
+                place = target.place + part
+                same &= level_after(kernel, place, context, outcome.first_change + part) == context[place]
+            found += outcome.chance * same
         chance, doubt = chance * found, doubt + leaf.doubt
     return chance, doubt
 
 
 @inline
 def predicts_allowed(kernel: Kernel, context: np.ndarray) -> bool:
-    return not len(kernel.nodes) or kernel.targets[ALLOWED].root == NONE or leaf_of(kernel, ALLOWED, context).mean > 0
+    if not len(kernel.nodes) or kernel.targets[ALLOWED].root == NONE:
+        return True
+    return leaf_of(kernel, kernel.targets[ALLOWED], context).mean > 0
