@@ -23,7 +23,7 @@ from .rule import RULES
 from .state import CURSOR, HOPEFUL, LEDGER, LINK, PAIR, ROW, Graph, Guess, Queue, State, Table
 
 _FIRST_LINKS = 1024
-KNOBS[:30] = 0, 1, 1, 2, 1, 1, 1e-2, 1e-1, 1.2, 1.4, 2000, 0, 1, 0, 2, 4, 0.02, 4, 0.3, 1, 0.5, 2, 0.1, 0.01, 0.01, 1, 0.9, 1, 3, 0
+KNOBS[:35] = 0, 0.6, 1, 2, 1, 1, 1e-2, 1e-1, 1.2, 1.4, 7000, 0, 1, 1, 0, 2, 0.02, 2, 0.3, 0, 0, 0, 0.1, 0.01, 0.01, 1, 0.9, 1, 3, 0.7, 30, 0, 0.05, 1, 1
 
 
 class PrioritizedSweeping(Tables):
@@ -31,7 +31,7 @@ class PrioritizedSweeping(Tables):
 
     epsilon = Tables.epsilon.with_default(0.1)
     optimism = Setting(2.0, number, 0)
-    planning = Setting(60_000, whole, 100)
+    planning = Setting(50_000, whole, 100)
     rules = RULES
     divergence_advice = "check the rewards"
 
@@ -63,6 +63,7 @@ class PrioritizedSweeping(Tables):
         self._parts, cells = guess_parts(factors.sizes)
         self.add_buffer("guess", np.zeros((cells * self._pools(), 2)), grows=True)
         self.add_buffer("action_counts", np.zeros(self.actions.count))
+        self.add_buffer("tried", np.zeros((cells * self._pools(), self.actions.count), np.float32), grows=True)
         self._keep_kernel(no_kernel())
         self._keep_imagined(np.zeros((0, self.axes.size), np.int64), np.zeros((0, 2)))
 
@@ -109,13 +110,14 @@ class PrioritizedSweeping(Tables):
             Queue(*(arrays[name].ravel() for name in ("heap", "heap_places", "priorities", "heap_size"))),
             Kernel(*kernel),
             new_spread(self.axes.size),
-            Guess(self._parts, arrays["guess"]),
+            Guess(self._parts, arrays["guess"], arrays["tried"]),
             hashed_index(arrays["imagined"], np.array([len(arrays["imagined"])]), 0),
             arrays["imagined_values"],
             Graph(False, table.directory, table.values, np.zeros(count, PAIR), *entries, np.zeros(1, CURSOR)),
             as_records(arrays["ledger"], LEDGER),
             float(self.gamma),
             float(self.planning),
+            np.zeros(count),
             KNOBS,
         )
 

@@ -48,3 +48,20 @@ def improve_guess(guess: Guess, digits: np.ndarray, sober: float, hopeful: float
         guess.weights[cell, SOBER] += rate * (sober - now[SOBER])
         guess.weights[cell, HOPEFUL] += rate * (hopeful - now[HOPEFUL])
     return sober - now[SOBER]
+
+
+@inline
+def note_trial(guess: Guess, digits: np.ndarray, action: int) -> None:
+    for part in guess.parts:
+        guess.tried[_cell(part, digits), action] += 1
+
+
+@inline
+def novelty(guess: Guess, digits: np.ndarray, out: np.ndarray, power: float) -> None:
+    for action in range(len(out)):
+        out[action] = 0.0
+    for part in guess.parts:
+        tried = guess.tried[_cell(part, digits)]
+        for action in range(len(out)):
+            share = 1.0 / (1.0 + tried[action])
+            out[action] += (share if power == 1 else share * share if power == 2 else tried[action] == 0) / len(guess.parts)

@@ -13,7 +13,7 @@ import numpy as np
 from sbq_torch.jit import inline, outline
 from sbq_torch.spaces.index import Index, find_digits, insert
 
-from .guessing import guessed
+from .guessing import guessed, novelty
 from .kernel.outcomes import FEWEST_SAMPLES, MOST_SAMPLES, TOO_MANY, spread_out
 from .kernel.trees import ACTION, ONWARD_REWARD, STATE, predicts_allowed, reward_of
 from .state import HOPEFUL, SOBER, State
@@ -104,8 +104,8 @@ def _add_pooled(agent: State, pair: Any, count: int, visits: int, new: float) ->
         arrivals = 0 if context[-1] else _imagine(agent, pair, context, weight * branch.chance)
         total += weight * branch.chance * reward
         new += branch.chance * (branch.blur + leaf_blur)
-        risk += branch.chance * (branch.risk + leaf_risk)
-        doubt += branch.chance * (branch.doubt + leaf_doubt) / ((1.0 + visits) ** 2 * (1.0 + arrivals))
+        risk += branch.chance * (branch.risk + agent.knobs[21] * leaf_risk)
+        doubt += branch.chance * (branch.doubt + agent.knobs[12] * leaf_doubt) / ((1.0 + visits) ** 2 * (1.0 + arrivals))
     agent.graph.cursor[0].work += count * (20 + spread.contexts.shape[1]) + 10 * (len(agent.kernel.targets) + len(agent.kernel.keys))
     return weight, total, beta * risk * agent.knobs[2], beta * doubt, new
 
@@ -131,6 +131,9 @@ def describe(agent: State, row: int, digits: np.ndarray, pairs: Any, first: int,
     """Write `pairs[first:stop]` for the state with these digits. Its row is -1 if it has not been seen."""
     table, ledger, context, exact = agent.table, agent.ledger[0], agent.spread.contexts[0], True
     write_digits(context, STATE, digits, 0, len(digits))
+    if len(agent.kernel.nodes) and ledger.seeking and agent.knobs[13]:
+        novelty(agent.guess, digits, agent.novelty, agent.knobs[14])
+        agent.graph.cursor[0].work += len(agent.guess.parts) * (2 + len(pairs) // 2)
     for action in range(first, stop):
         pair, context[ACTION] = pairs[action], action
         pair.allowed, pair.mass, pair.onward[SOBER], pair.onward[HOPEFUL] = _is_allowed(agent, row, action), 0.0, 0.0, 0.0
@@ -145,6 +148,7 @@ def describe(agent: State, row: int, digits: np.ndarray, pairs: Any, first: int,
                 exact, count = False, spread_out(agent.kernel, agent.spread, samples, False)
                 agent.graph.cursor[0].work += samples * len(digits) // 2
             weight, pooled, risk, doubt, blur = _add_pooled(agent, pair, count, visits, agent.knobs[25] / (1.0 + table.action_counts[action]))
+            doubt += ledger.beta * agent.knobs[13] * agent.novelty[action] * (visits == 0)
         # The rewards have a beta of their own, since either they or the moves may be the noisy part.
         correction = surplus / (visits + ledger.reward_beta) if visits else 0.0
         for view in range(2):

@@ -6,7 +6,7 @@ import numpy as np
 
 from sbq_torch.agents import health
 from sbq_torch.jit import Packed, native
-from sbq_torch.spaces.index import build_index
+from sbq_torch.spaces.index import build_index, rows_for_digits
 
 from .fading import beta_of, reward_beta_of
 from .kernel.fitting import KNOBS, Evidence, Fit
@@ -74,6 +74,7 @@ def weigh_kernel(agent: State) -> float:
     agent.table.surplus.ravel()[: pairs.max() + 1] = np.bincount(pairs, counts * errors)
     errors[np.abs(errors) <= 1e-6 * np.ptp(links["reward"]) + 1e-12 * np.abs(expected)] = 0
     ledger.beta = beta_of(pairs, counts, chances)
+    ledger.agreement = (1 + ledger.beta * np.average(chances, weights=counts)) / (1 + ledger.beta)
     ledger.reward_beta = reward_beta_of(pairs, counts, errors, links["squares"]) if len(agent.kernel.nodes) else 0.0
     return 100_000 + 100 * len(links) + 300 * min(len(links), 4000) + 10 * pairs.max()
 
@@ -88,11 +89,21 @@ def bound_values(agent: State, optimism: float) -> float:
     returns = np.where(ended, rewards, rewards * horizon)  # of ending so, or of going on like this for ever
     typical = horizon * np.quantile(onward["reward"], 0.5, weights=onward["count"], method="inverted_cdf") if len(onward) else np.inf
     scale = max(returns.max() - typical, np.ptp(rewards) * horizon**0.5) or abs(returns[0]) or 1.0
+    seeking = ledger.seeking = ended.any() or ledger.agreement > 0.75 or 2 * np.count_nonzero(rewards == np.median(rewards)) > len(rewards)
+    scale = (np.ptp(returns) or scale) if seeking else scale
     known = table.values[links["row"], SOBER].min() if ledger.plan_number and not ended.any() else np.inf
     floor = max(min(typical, known, returns[ended].min(initial=np.inf)), returns.min())
-    ledger.unknown[SOBER], ledger.unknown[HOPEFUL] = floor - 1e-3 * scale, returns.max() + (optimism - 1) * scale
-    ledger.noise = KNOBS[27] * health.mean_error(table.health, agent.policy.steps[0])
+    ledger.unknown[SOBER], ledger.unknown[HOPEFUL] = floor - 1e-3 * scale, returns.max() + (optimism - 1) * scale * (KNOBS[30] if seeking else 1)
+    ledger.noise = (not seeking) * KNOBS[27] * health.mean_error(table.health, agent.policy.steps[0])
+    ledger.good = floor + KNOBS[32] * (returns.max() - floor) if ended.any() and returns.max() > floor + 1e-3 * scale else np.inf
     return scale
+
+
+def _likely_starts(agent: State) -> np.ndarray:
+    """Mixtures of the factors of the states that episodes have begun in."""
+    starts = agent.table.directory.states[np.flatnonzero(agent.table.rows["starts"])]
+    chosen = np.random.default_rng(agent.ledger[0].plan_number).integers(len(starts), size=(min(len(starts) ** 2, 500), starts.shape[1]))
+    return np.take_along_axis(starts, chosen, axis=0)
 
 
 def plan(agent: State, factors: Any, budget: float, scale: float) -> tuple[np.ndarray, np.ndarray, float, bool]:
@@ -101,19 +112,23 @@ def plan(agent: State, factors: Any, budget: float, scale: float) -> tuple[np.nd
     seen, actions, width = table.directory.used[0], table.q.shape[1], len(factors.sizes)
     entries = int(min(budget / 30, _MOST_ENTRIES)) if pools else 0
     spare = 2 * MOST_SAMPLES * actions * pools
-    rows = seen + min(min(entries, _MOST_ENTRIES // (width + 8)) + spare, factors.states)
+    likely = _likely_starts(agent) if pools and KNOBS[33] else table.directory.states[:0]
+    rows = seen + len(likely) + min(min(entries, _MOST_ENTRIES // (width + 8)) + spare, factors.states)
     states, values = np.zeros((rows, width), np.int64), np.zeros((rows, 2))
     states[:seen], values[:seen] = table.directory.states[:seen], table.values[:seen]
-    index = build_index(factors, states, np.array([seen]), seen + factors.states)
-    expandable = min(rows, max(entries // 8 // actions, seen))
+    index = build_index(factors, states, np.array([seen]), seen + len(likely) + factors.states)
+    added = rows_for_digits(Packed(index), likely)
+    expandable = min(rows, max(entries // 8 // actions, seen) + len(likely))
     size = entries + spare + 2 * len(links)
     graph = Graph(True, index, values, np.zeros(expandable * actions, PAIR), np.zeros(size, np.int32), np.zeros(size), np.zeros(1, CURSOR))
 
     priorities = np.zeros(rows)
     priorities[:seen] = np.maximum(table.rows["arrivals"][:seen], table.visits[:seen].sum(axis=1))
     priorities[:seen] -= KNOBS[26] * (priorities[:seen] > 0)
-    heap, places, queued = np.zeros(rows, np.int64), np.zeros(rows, np.int64), np.count_nonzero(priorities[:seen])
-    heap[:seen] = np.argsort(-priorities[:seen], kind="stable")
+    priorities[added] += KNOBS[33] / max(len(added), 1)
+    known = index.used[0]
+    heap, places, queued = np.zeros(rows, np.int64), np.zeros(rows, np.int64), np.count_nonzero(priorities[:known])
+    heap[:known] = np.argsort(-priorities[:known], kind="stable")
     places[heap[:queued]] = 1 + np.arange(queued)
     starts = np.flatnonzero(table.rows["starts"][:seen])
     counts = table.rows["starts"][starts]
@@ -126,7 +141,7 @@ def plan(agent: State, factors: Any, budget: float, scale: float) -> tuple[np.nd
         np.zeros(rows, bool),
         np.zeros((rows, 2)),
         np.zeros((2, rows)),
-        priorities[:seen].copy(),
+        priorities[:known].copy(),
         budget=budget,
         rounds=int(KNOBS[28]),
         continuing=not links["ended"].any() and agent.ledger[0].beta > 1e-3,
@@ -135,7 +150,7 @@ def plan(agent: State, factors: Any, budget: float, scale: float) -> tuple[np.nd
         starts=starts,
         start_chances=(1 - new_start) * counts / counts.sum(),
         new_start=new_start,
-        most_restart=max(agent.ledger[0].unknown[HOPEFUL] - agent.ledger[0].unknown[SOBER] - scale, 0.0),
+        most_restart=KNOBS[34] * max(agent.ledger[0].unknown[HOPEFUL] - agent.ledger[0].unknown[SOBER] - scale, 0.0),
     )
     enough, sweeps = make_plan(Packed(job), np.zeros((2, 5)))
     global LAST

@@ -15,6 +15,7 @@ from sbq_torch.exploration import acting_on, allows
 from sbq_torch.jit import inline, outline
 from sbq_torch.spaces.index import find, insert
 
+from .guessing import note_trial
 from .kernel.trees import ACTION, STATE, chance_of, reward_of
 from .model import cautious_q, describe, samples_for, store, unseen_values, write_digits
 from .queue import pop, raise_priority
@@ -159,6 +160,8 @@ def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: 
     at, forked = _count(agent, row, action, reward, next_row, terminated)
     _weigh_news(agent, table.links[at], reward, forked)
     table.forbidden[row, action] = False
+    if len(agent.guess.tried) and table.visits[row, action] == 1:
+        note_trial(agent.guess, table.directory.states[row], action)
     table.action_counts[action] += 1
     if not terminated:
         table.rows[next_row].arrivals += 1
@@ -200,6 +203,11 @@ def sober_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
 
 @inline
 def hopeful_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
+    ledger = agent.ledger[0]
+    if math.sqrt(agent.policy.steps[0]) * agent.knobs[1] % 1 < agent.knobs[29]:
+        _values(agent, obs, out, SOBER)
+        if out.max() > ledger.good:
+            return
     _values(agent, obs, out, HOPEFUL)
 
 

@@ -24,8 +24,8 @@ LINK = record("row action next_row ended count same_pair same_next", "reward squ
 ROW = record("first_in arrivals waiting starts samples has_mask")
 # `unknown` is the value of what is unknown. `news` is how much has been learned since the last plan.
 LEDGER = record(
-    "links queued due earliest_plan next_plan plan_number starts",
-    "savings price news beta reward_beta lowest_reward highest_reward fit_cost promise restart noise caution",
+    "links queued due earliest_plan next_plan plan_number starts seeking complete",
+    "savings price news beta reward_beta lowest_reward highest_reward fit_cost promise restart noise caution good agreement",
     "unknown tolerance guess_level",
 )
 # A pair as a line in the values: Q = base + share * sum(chance * V(next)), over the entries that end at `stop`.
@@ -64,6 +64,7 @@ class Guess(NamedTuple):
 
     parts: np.ndarray  # [parts, 6]
     weights: np.ndarray  # [cells, views]
+    tried: np.ndarray  # [cells, actions]
 
 
 class Graph(NamedTuple):
@@ -91,4 +92,5 @@ class State(NamedTuple):
     ledger: Any
     gamma: float
     planning: float
+    novelty: np.ndarray
     knobs: np.ndarray

@@ -9,7 +9,7 @@ from sbq_torch.jit import inline, native, outline, unsigned
 
 from .guessing import guessed, improve_guess
 from .kernel.outcomes import MOST_SAMPLES
-from .model import describe, q_of, samples_for, store
+from .model import describe, q_of, samples_for, store, unseen_values
 from .queue import pop, raise_priority
 from .state import HOPEFUL, SOBER, Queue, State
 
@@ -245,7 +245,7 @@ def _solve(plan: Plan, totals: np.ndarray, budget: float) -> tuple[bool, int]:
             settled &= totals[view, 2] <= ledger.tolerance[view]
             if plan.continuing:
                 _shift(plan, view, totals[view], weight)
-        if len(agent.kernel.nodes) and (not sweeps & (sweeps - 1) or (agent.knobs[29] and sweeps < 16)):
+        if len(agent.kernel.nodes) and not sweeps & (sweeps - 1):
             _guess_the_rest(plan, totals)
     return settled, sweeps
 
@@ -257,6 +257,9 @@ def make_plan(plan: Plan, totals: np.ndarray) -> tuple[bool, int]:
     What is worth expanding depends on the values, and they on what has been expanded, so the two take turns.
     """
     cursor, rounds, total = plan.agent.graph.cursor[0], plan.rounds, 0
+    graph = plan.agent.graph
+    for row in range(plan.agent.table.directory.used[0], graph.index.used[0]):
+        graph.values[row, SOBER], graph.values[row, HOPEFUL], _ = unseen_values(plan.agent, graph.index.states[row], 0)
     while True:
         _expand(plan, cursor.work + (plan.budget - cursor.work) / (2 * rounds))
         rounds = rounds if plan.queue.size[0] and _has_room(plan) else 1

@@ -1,6 +1,7 @@
 """Learning the kernel from counts: which targets there are, in what order, and what each may depend on."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from .trees import ACTION, KNOBS, PLACE, STATE, ZERO, Difference, Kernel
 
 _ROUNDING = 1e-6  # of a reward, which may have passed through float32
 _MOST_COMPARED = 10
+_LEAST_SKILL = 0.3
 
 
 class Evidence(NamedTuple):
@@ -52,12 +54,22 @@ class Fit:
         """`masks` are contexts, and whether each one's action is allowed. There is no kernel if a factor defies it."""
         self._forks = not is_function(evidence.pairs, np.arange(len(evidence.pairs)))
         end, by_arrival = self._end(evidence)
-        moves = self._moves(evidence if by_arrival else evidence.ending(False))
-        if not moves:
+        onward = evidence if by_arrival else evidence.ending(False)
+        moves = self._moves(onward)
+        if not (moves and self._has_skill(onward, moves)):
             return no_kernel()
         rewards = self._reward(evidence.ending(False), True), self._reward(evidence.ending(True), by_arrival)
         outcomes = [*moves, end] if by_arrival else [end, *moves]
         return joined([*outcomes, *rewards, self._allowed(*masks)], self._places, self._next.start)
+
+    def _has_skill(self, evidence: Evidence, moves: list[Target]) -> bool:
+        """Whether other pairs foretell a move at all well, beside the pair's own other tries. Staying put is too easy."""
+        pairs, counts = first_rows(evidence.pairs), evidence.counts
+        tries = np.bincount(pairs, counts)[pairs]
+        moved = (evidence.contexts[:, self._state] != evidence.contexts[:, self._next]).any(axis=1)
+        weights = (moved & (tries > 1)) * counts / tries
+        by_others = (weights * math.prod(target.predictor.hits for target in moves if target.predictor)).sum()
+        return 1 + by_others >= _LEAST_SKILL * (weights * (counts - 1) / np.maximum(tries - 1, 1)).sum()
 
     # Columns
 

@@ -33,7 +33,7 @@ def joined(fitted: list[Target], places: Any, first_predicted: int) -> Kernel:
         if predictor is None:
             target.root = NONE
             continue
-        nodes, outcomes, columns, cell_keys = predictor
+        nodes, outcomes, columns, cell_keys, _ = predictor
         keys, root = np.array([(*column, key_factor(*column)) for column in columns], KEY), used["nodes"]
         nodes["child"] += root * (nodes["child"] > 0)
         nodes["first"] += used["outcomes"]

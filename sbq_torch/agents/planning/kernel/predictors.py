@@ -18,6 +18,7 @@ class Predictor(NamedTuple):
     outcomes: Any
     columns: list[Difference]  # that make a cell
     keys: np.ndarray  # of the cells
+    hits: np.ndarray | float = 1.0  # by row: the chance that its class would have had without the row itself
 
 
 class Cells(NamedTuple):
@@ -62,9 +63,10 @@ def _plain_nodes(sample: Sample, tree: Tree) -> Any:
 
 def noisy_classes(sample: Sample, tree: Tree, choices: list[Difference], classes: np.ndarray) -> Predictor:
     """A cell's chances are its own counts plus its leaf's chances, which fade."""
-    nodes, shares = _plain_nodes(sample, tree), _shares(_table(tree.leaves, len(tree.nodes), classes, sample.support))
+    nodes, table = _plain_nodes(sample, tree), _table(tree.leaves, len(tree.nodes), classes, sample.support)
+    shares, rest = _shares(table), table.sum(axis=1)[tree.leaves] - sample.support
     columns, beta = likeliest_columns(sample, tree, choices, class_gains(sample, classes, shares[tree.leaves, classes]))
-    keys = np.zeros(0, np.int64)
+    keys, hits = np.zeros(0, np.int64), (table[tree.leaves, classes] - sample.support) / np.maximum(rest, 1)
     if beta < math.inf and len((cells := _cells(sample, tree, columns)).keys) * shares.shape[1] <= _MOST_MIXED:
         leaves, keys = tree.leaves[cells.firsts], cells.keys
         own, scatter = _table(cells.of_row, len(keys), classes, sample.counts), (1 - (shares**2).sum(axis=1)) / (1 + beta)
@@ -76,7 +78,7 @@ def noisy_classes(sample: Sample, tree: Tree, choices: list[Difference], classes
         nodes, shares = np.concatenate([nodes, added]), np.vstack([shares, _shares(own + beta * shares[leaves])])
     owners, found = np.nonzero(shares)
     outcomes = _with_outcomes(nodes, owners, found, shares[owners, found])
-    return Predictor(nodes, outcomes, columns if len(keys) else [], keys)
+    return Predictor(nodes, outcomes, columns if len(keys) else [], keys, hits)
 
 
 def noisy_mean(sample: Sample, tree: Tree, choices: list[Difference], values: np.ndarray) -> Predictor:
@@ -118,7 +120,8 @@ def steady(sample: Sample, tree: Tree, choices: list[Difference], **target: Any)
     tested = -(agreements * np.log(rows_alike / np.bincount(tree.leaves)[leaves])).sum()
     usual, order = np.zeros(count, np.int64), np.argsort(cells_alike, kind="stable")
     usual[leaves[order]] = order  # by leaf: a cell with its commonest value
-    if (alike != alike[cells.firsts[usual]][tree.leaves]).sum() > _MOST_UNTESTED and tested < 2 * len(columns):
+    is_usual = alike == alike[cells.firsts[usual]][tree.leaves]
+    if np.count_nonzero(~is_usual) > _MOST_UNTESTED and tested < KNOBS[15] * len(columns):
         return None
     nodes, in_leaf = np.concatenate([tree.nodes, np.zeros(len(leaves), NODE)]), np.bincount(leaves, minlength=count)
     nodes["doubt"] = np.append(1 - cells_alike[usual] / (in_leaf + 1), 1 / (1 + rows_alike)).clip(0, 1)
@@ -132,4 +135,4 @@ def steady(sample: Sample, tree: Tree, choices: list[Difference], **target: Any)
     sample.work += 100_000 + 60 * len(values)
     if not varies:
         return Predictor(nodes[count:], outcomes, [], np.zeros(0, np.int64))
-    return Predictor(nodes, outcomes, cells.columns, cells.keys)
+    return Predictor(nodes, outcomes, cells.columns, cells.keys, is_usual | (np.bincount(cells.of_row)[cells.of_row] > 1))

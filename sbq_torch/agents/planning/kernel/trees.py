@@ -16,7 +16,7 @@ from sbq_torch.streams import scramble
 ZERO, ACTION, STATE = range(3)  # places in a context; the state's factors are followed by the next state's, and the end
 ONWARD_REWARD, LAST_REWARD, ALLOWED = -3, -2, -1  # among the targets
 NONE = -1
-KNOBS = np.zeros(32)
+KNOBS = np.zeros(40)
 Difference = tuple[int, int]  # of two places in a context
 
 # What one tree predicts: `width` places of a context, from `place` on. It is `chained` if it reads any predicted place.
