@@ -1,5 +1,6 @@
 """Prioritized sweeping, and PlanningSBQ: the same planner on a model that is pooled through a learned kernel."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,46 +8,56 @@ from gymnasium import Space
 
 from sbq_torch.agents import early
 from sbq_torch.agents.tabular.tables import Tables
-from sbq_torch.errors import flag, number, whole
+from sbq_torch.errors import InputError, flag, number, whole
 from sbq_torch.settings.declared import Setting
 from sbq_torch.spaces.factors import Factors
 from sbq_torch.spaces.index import hashed_index
 
-from . import planner
+from .dependencies import Dependencies, dependencies_of
 from .guessing import guess_parts
-from .kernel.fitting import KNOBS
 from .kernel.joining import no_kernel
 from .kernel.outcomes import new_spread
 from .kernel.trees import Kernel
+from .planner import HEAD_START, Planned, replan
 from .records import as_records, as_words, words
 from .rule import RULES
-from .state import CURSOR, HOPEFUL, LEDGER, LINK, PAIR, ROW, Graph, Guess, Queue, State, Table
+from .state import CURSOR, HOPEFUL, LINK, OUTLOOK, PAIR, ROW, SCHEDULE, Graph, Guess, Queue, State, Table
 
+MAX_POOLED_FACTORS = 64
 _FIRST_LINKS = 1024
-KNOBS[:35] = 0, 0.6, 1, 2, 1, 1, 1e-2, 1e-1, 1.2, 1.4, 7000, 0, 1, 1, 0, 2, 0.02, 2, 0.3, 0, 0, 0, 0.1, 0.01, 0.01, 1, 0.9, 1, 3, 0.7, 30, 0, 0.05, 1, 1
+_KERNEL_KINDS = {f"kernel_{name}": part.dtype for name, part in no_kernel()._asdict().items()}
 
 
 class PrioritizedSweeping(Tables):
-    """Counts each pair's outcomes, and plans on the counts."""
+    """A model-based agent: it counts each pair's outcomes, and plans on the counts.
+
+    planning: the most work per step, on average, in backups. What a step does not use is saved for whole plans.
+    optimism: how far the unknown is hoped to exceed the best that has been seen, on the scale of the task's rewards.
+    greedy_share: the share of the time for which it follows its greedy policy, where that leads to a good end.
+    bins: how Box axes are cut; see `Binning`.
+    """
 
     epsilon = Tables.epsilon.with_default(0.1)
-    optimism = Setting(2.0, number, 0)
-    planning = Setting(50_000, whole, 100)
+    planning = Setting(50_000, whole, 100, 10**12)
+    optimism = Setting(1.0, number, 0, 1e6)
+    greedy_share = Setting(0.7, number, 0, 1)
     rules = RULES
     divergence_advice = "check the rewards"
 
     def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
-        for name in ("q", "hopeful_q", "surplus"):
-            self.add_table(name)
-        self.add_table("visits", dtype=np.int64)
-        self.add_table("forbidden", dtype=bool)
+        if self._pools() and self.axes.size > MAX_POOLED_FACTORS:
+            raise InputError(
+                f"{type(self).__name__} pools over at most {MAX_POOLED_FACTORS} factors, not {self.axes.size:,}; "
+                "encode them in fewer, or pass pooling=False"
+            )
+        for name, dtype in dict(q=float, hopeful_q=float, surplus=float, visits=np.int64, forbidden=bool).items():
+            self.add_table(name, dtype=dtype)
         self.add_table("first_link", dtype=np.int32)
-        self.add_table("shares", columns=2 * self.actions.count)
-        self.add_table("state_values", columns=2)
-        self.add_table("state_notes", dtype=np.int64, columns=words(ROW))
-        for name, dtype in (("heap", np.int64), ("heap_places", np.int64), ("priorities", float)):
-            self.add_table(name, dtype=dtype, columns=1)
+        for name, columns in dict(shares=2 * self.actions.count, state_values=2, priorities=1).items():
+            self.add_table(name, columns=columns)
+        for name, columns in dict(state_notes=words(ROW), heap=1, heap_places=1).items():
+            self.add_table(name, dtype=np.int64, columns=columns)
         self._start(self._binning.factors())
 
     def _pools(self) -> bool:
@@ -54,114 +65,101 @@ class PrioritizedSweeping(Tables):
 
     def _start(self, factors: Factors) -> None:
         super()._start(factors)
-        ledger = np.zeros(1, LEDGER)
-        ledger["beta"], ledger["tolerance"], ledger["unknown"][0, HOPEFUL] = 1.0, 1.0, 1.0
-        ledger["savings"] = KNOBS[10] * self.planning
-        self.add_buffer("ledger", as_words(ledger))
-        self.add_buffer("heap_size", np.zeros(1, np.int64))
-        self.add_buffer("links", np.zeros((_FIRST_LINKS, words(LINK)), np.int64), grows=True)
+        schedule, outlook = np.zeros(1, SCHEDULE), np.zeros(1, OUTLOOK)
+        schedule["savings"] = HEAD_START * self.planning
+        outlook["beta"] = outlook["tolerance"] = outlook["unknown"][0, HOPEFUL] = 1.0
+        outlook["promising"] = np.inf
         self._parts, cells = guess_parts(factors.sizes)
-        self.add_buffer("guess", np.zeros((cells * self._pools(), 2)), grows=True)
-        self.add_buffer("action_counts", np.zeros(self.actions.count))
-        self.add_buffer("tried", np.zeros((cells * self._pools(), self.actions.count), np.float32), grows=True)
-        self._keep_kernel(no_kernel())
-        self._keep_imagined(np.zeros((0, self.axes.size), np.int64), np.zeros((0, 2)))
+        self.add_buffer("schedule", as_words(schedule))
+        self.add_buffer("outlook", as_words(outlook))
+        self.add_buffer("heap_size", np.zeros(1, np.int64))
+        self.add_buffer("link_count", np.zeros(1, np.int64))
+        self.add_buffer("links", np.zeros((_FIRST_LINKS, words(LINK)), np.int64), grows=True)
+        self.add_buffer("guess", np.zeros((cells * self._pools(), 2)))
+        self.add_buffer("tried", np.zeros((cells * self._pools(), self.actions.count), bool))
+        self._keep(Planned(no_kernel(), np.zeros((0, self.axes.size), np.int64), np.zeros((0, 2))))
 
-    def _keep_kernel(self, kernel: Kernel) -> None:
-        for name, part in kernel._asdict().items():
-            self._keep(f"kernel_{name}", as_words(part))
+    def _keep(self, planned: Planned) -> None:
+        arrays = [*map(as_words, planned.kernel), *planned[1:]]
+        for name, array in zip([*_KERNEL_KINDS, *planned._fields[1:]], arrays, strict=True):
+            self.add_buffer(name, array, grows=True)
 
-    def _keep_imagined(self, states: np.ndarray, values: np.ndarray) -> None:
-        self._keep("imagined", states)
-        self._keep("imagined_values", values)
-
-    def _keep(self, name: str, array: np.ndarray) -> None:
-        self._hold(name, array) if name in self._arrays else self.add_buffer(name, array, grows=True)
+    def _kernel(self) -> Kernel:
+        return Kernel(*(as_records(self._arrays[name], kind) for name, kind in _KERNEL_KINDS.items()))
 
     def _states_to_list(self) -> np.ndarray:
-        """A state in which episodes only end has no action."""
-        count = len(self.seen)
-        arrivals = as_records(self._arrays["state_notes"], ROW)["arrivals"]
-        return self.seen.numpy()[(arrivals[:count] > 0) | self._arrays["visits"][:count].any(axis=1)]
+        """A state in which episodes have only ended has no action."""
+        notes = as_records(self.tables.state_notes, ROW)[: len(self.seen)]
+        return self.seen.numpy()[notes["arrivals"] + notes["starts"] > 0]
 
     def compiled_state(self) -> State:
         arrays, count = self._arrays, self.actions.count
         table = Table(
             self._directory,
             early.sample_of(self),
-            arrays["health"],
-            as_records(arrays["state_notes"], ROW),
-            arrays["state_values"],
-            arrays["q"],
-            arrays["hopeful_q"],
-            arrays["shares"].reshape(-1, count, 2),
-            arrays["visits"],
-            arrays["forbidden"],
-            arrays["surplus"],
-            arrays["first_link"],
-            as_records(arrays["links"], LINK),
-            arrays["action_counts"],
+            rows=as_records(arrays["state_notes"], ROW),
+            values=arrays["state_values"],
+            shares=arrays["shares"].reshape(-1, count, 2),
+            links=as_records(arrays["links"], LINK),
+            **{name: arrays[name] for name in "health q hopeful_q visits forbidden surplus first_link link_count".split()},
         )
-        kernel = (as_records(arrays[f"kernel_{name}"], part.dtype) for name, part in no_kernel()._asdict().items())
-        entries = np.zeros(0, np.int32), np.zeros(0)
+        no_entries = np.zeros(0, np.int32), np.zeros(0)
         return State(
             self._acting[0],
             table,
             Queue(*(arrays[name].ravel() for name in ("heap", "heap_places", "priorities", "heap_size"))),
-            Kernel(*kernel),
+            self._kernel(),
             new_spread(self.axes.size),
-            Guess(self._parts, arrays["guess"], arrays["tried"]),
+            Guess(self._parts, arrays["guess"], arrays["tried"], np.zeros(count)),
             hashed_index(arrays["imagined"], np.array([len(arrays["imagined"])]), 0),
             arrays["imagined_values"],
-            Graph(False, table.directory, table.values, np.zeros(count, PAIR), *entries, np.zeros(1, CURSOR)),
-            as_records(arrays["ledger"], LEDGER),
+            Graph(False, table.directory, table.values, np.zeros(count, PAIR), *no_entries, np.zeros(1, CURSOR)),
+            as_records(arrays["schedule"], SCHEDULE),
+            as_records(arrays["outlook"], OUTLOOK),
             float(self.gamma),
             float(self.planning),
-            np.zeros(count),
-            KNOBS,
+            float(self.greedy_share),
         )
 
     def attend(self) -> None:
-        ledger = as_records(self._arrays["ledger"], LEDGER)[0]
-        if ledger.links + 1 >= len(self._arrays["links"]):
-            self._resize("links", 2 * len(self._arrays["links"]))
-        if ledger.due:
-            self._plan()
         super().attend()
+        if self._arrays["link_count"][0] + 1 >= len(self._arrays["links"]):
+            self._resize("links", 2 * len(self._arrays["links"]))
+        if as_records(self._arrays["schedule"], SCHEDULE)[0].due:
+            self._keep(replan(self._bound().value, self._factors, self._pools(), self.optimism))
 
-    def _plan(self) -> None:
-        import time
-        t0 = time.process_time()
-        state = self._bound().value
-        ledger, work = state.ledger[0], 0.0
-        budget = min(ledger.savings, self.planning * (self.steps + 100) * 0.5)
-        if self._pools():
-            kernel, work = planner.fit_kernel(state, self._factors.sizes, budget / 3)
-            state = state._replace(kernel=kernel)
-        t1, w1 = time.process_time(), work
-        work += planner.weigh_kernel(state)
-        scale = planner.bound_values(state, self.optimism)
-        t2, w2 = time.process_time(), work
-        imagined, values, planned, enough = planner.plan(state, self._factors, max(budget - work, budget / 2), scale)
-        work += planned + 300_000
-        for part in state.queue:
-            part[:] = 0
-        ledger.savings -= work
-        ledger.price = work if enough else max(work, budget) * KNOBS[9]
-        ledger.due, ledger.news, ledger.next_plan = False, 0.0, int(self.steps * KNOBS[8])
-        ledger.plan_number += 1
-        ledger.earliest_plan = int(self.steps * (1 + KNOBS[16])) + int(work / self.planning / KNOBS[17])
-        self._keep_kernel(state.kernel)
-        self._keep_imagined(imagined, values)
-        if KNOBS[11]:
-            t3 = time.process_time()
-            print(self.steps, f"fit {1e3*(t1-t0):.1f}/{w1*1.6e-6:.1f} weigh {1e3*(t2-t1):.1f}/{(w2-w1)*1.6e-6:.1f} plan {1e3*(t3-t2):.1f}/{(work-w2)*1.6e-6:.1f} b {ledger.beta:.2g} {ledger.reward_beta:.2g} unk {ledger.unknown.round(2)}", *(f"{k}={v}" for k, v in planner.LAST.items()), np.diff(state.kernel.targets["root"][:-1], append=len(state.kernel.nodes)), len(state.kernel.terms))
+    def diagnostics(self) -> dict[str, float]:
+        return super().diagnostics() | {
+            "train/plans": float(as_records(self._arrays["schedule"], SCHEDULE)[0].plans),
+            "train/beta": float(as_records(self._arrays["outlook"], OUTLOOK)[0].beta),
+            "train/states_imagined": len(self._arrays["imagined"]),
+        }
+
+    @classmethod
+    def search_space(cls, trial: Any) -> dict[str, Any]:
+        """How it explores. More `planning` only costs time, so that is left to the user."""
+        return {
+            "epsilon": trial.suggest_float("epsilon", 0.002, 0.5, log=True),
+            "optimism": trial.suggest_float("optimism", 1e-4, 10, log=True),
+            "greedy_share": trial.suggest_float("greedy_share", 0, 1),
+        }
 
 
 class PlanningSBQ(PrioritizedSweeping):
-    """Pools what it sees through a learned kernel."""
+    """Prioritized sweeping on a model that pools transitions through a kernel, which it learns from them.
+
+    pooling: without it, this is `PrioritizedSweeping`.
+    """
 
     pooling = Setting(True, flag, fixed=True)
 
     def _pools(self) -> bool:
         return self.pooling
+
+    def dependencies(self, names: Sequence[str] | None = None) -> Dependencies:
+        """What the kernel takes each factor, the end and the reward to depend on. `names` are those of the factors."""
+        names = [f"factor {factor}" for factor in range(self.axes.size)] if names is None else list(map(str, names))
+        if len(names) != self.axes.size:
+            raise InputError(f"names needs one for each of {self.axes.size} factors, not {len(names)}")
+        self._follow_buffers()
+        return dependencies_of(self._kernel(), names)

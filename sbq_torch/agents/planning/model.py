@@ -13,10 +13,20 @@ import numpy as np
 from sbq_torch.jit import inline, outline
 from sbq_torch.spaces.index import Index, find_digits, insert
 
-from .guessing import guessed, novelty
+from .guessing import find_novelty, guessed
 from .kernel.outcomes import FEWEST_SAMPLES, MOST_SAMPLES, TOO_MANY, spread_out
 from .kernel.trees import ACTION, ONWARD_REWARD, STATE, predicts_allowed, reward_of
 from .state import HOPEFUL, SOBER, State
+
+
+@inline
+def pools(agent: State) -> bool:
+    return len(agent.kernel.nodes) > 0
+
+
+@inline
+def charge(agent: State, backups: float) -> None:
+    agent.graph.cursor[0].work += backups
 
 
 @inline
@@ -33,30 +43,31 @@ def _look_up(index: Index, digits: np.ndarray, start: int) -> int:
 
 @outline
 def unseen_values(agent: State, digits: np.ndarray, start: int) -> tuple[float, float, bool]:
-    ledger = agent.ledger[0]
-    if not len(agent.kernel.nodes):
-        return ledger.unknown[SOBER], ledger.unknown[HOPEFUL], False
+    """The values of the state at `digits[start:]`, and whether they are a guess."""
+    outlook = agent.outlook[0]
+    if not pools(agent):
+        return outlook.unknown[SOBER], outlook.unknown[HOPEFUL], False
     row = _look_up(agent.imagined, digits, start)
     if row >= 0:
         return agent.imagined_values[row, SOBER], agent.imagined_values[row, HOPEFUL], False
     sober, hopeful = guessed(agent.guess, agent.imagined.digits)
-    agent.graph.cursor[0].work += 20 + len(agent.guess.parts)
-    return ledger.guess_level[SOBER] + sober, ledger.guess_level[HOPEFUL] + hopeful, True
+    charge(agent, 40 + 2 * len(agent.guess.parts))
+    return outlook.guess_level[SOBER] + sober, outlook.guess_level[HOPEFUL] + hopeful, True
 
 
 @inline
-def _lead_to(agent: State, pair: Any, row: int, chance: float, sober: float, hopeful: float) -> None:
-    pair.onward[SOBER] += chance * sober
-    pair.onward[HOPEFUL] += chance * hopeful
-    pair.mass += chance
+def _lead_to(agent: State, pair: Any, row: int, weight: float, sober: float, hopeful: float) -> None:
+    pair.onward[SOBER] += weight * sober
+    pair.onward[HOPEFUL] += weight * hopeful
+    pair.mass += weight
     if agent.graph.recording:
         cursor = agent.graph.cursor[0]
-        agent.graph.next_rows[cursor.entries], agent.graph.chances[cursor.entries] = row, chance
+        agent.graph.next_rows[cursor.entries], agent.graph.weights[cursor.entries] = row, weight
         cursor.entries += 1
 
 
 @inline
-def _imagine(agent: State, pair: Any, context: np.ndarray, chance: float) -> int:
+def _imagine(agent: State, pair: Any, context: np.ndarray, weight: float) -> int:
     """Lead to the next state of a context. Return the number of times that it has really been reached."""
     graph, table, start = agent.graph, agent.table, STATE + len(agent.imagined.digits)
     row = _look_up(graph.index, context, start)
@@ -68,8 +79,8 @@ def _imagine(agent: State, pair: Any, context: np.ndarray, chance: float) -> int
         if graph.recording:
             row = insert(graph.index, row)
             graph.values[row, SOBER], graph.values[row, HOPEFUL] = sober, hopeful
-    _lead_to(agent, pair, row, chance, sober, hopeful)
-    pair.guessed += chance * is_guess
+    _lead_to(agent, pair, row, weight, sober, hopeful)
+    pair.guessed += weight * is_guess
     return table.rows[row].arrivals if 0 <= row < table.directory.used[0] else 0
 
 
@@ -83,38 +94,41 @@ def _add_own(agent: State, pair: Any, row: int, action: int) -> float:
             values = table.values[link.next_row]
             _lead_to(agent, pair, link.next_row, float(link.count), values[SOBER], values[HOPEFUL])
         total, at = total + link.count * link.reward, link.same_pair
-        agent.graph.cursor[0].work += 5
+        charge(agent, 10)
     return total
 
 
 @inline
-def _add_pooled(agent: State, pair: Any, count: int, visits: int, new: float) -> tuple[float, float, float, float, float]:
-    """Add the outcomes in `agent.spread`. Return their weight, the sum of their rewards, and each view's unknown."""
-    spread, beta, agreement = agent.spread, agent.ledger[0].beta, 0.0
-    for at in range(count):
-        agreement += spread.branches[at].chance ** 2
-    # Pairs in a leaf differ from it by this much, in squared error, if they are Dirichlet draws of weight beta.
+def _add_pooled(agent: State, pair: Any, count: int, visits: int) -> tuple[float, float, float, float, float]:
+    """Add the outcomes in `agent.spread`. Return their weight, the sum of their rewards, the risk, doubt and blur."""
+    kernel, spread, beta, agreement = agent.kernel, agent.spread, agent.outlook[0].beta, 0.0
+    for branch in spread.branches[:count]:
+        agreement += branch.chance**2
+    # The mean squared error of Pk for a pair whose own chances are a Dirichlet draw of weight beta round it.
     scatter = max(1.0 - agreement, 0.0) / (1.0 + beta)
-    weight, total, risk, doubt = beta * (1.0 - scatter), 0.0, scatter * max(1.0 - beta, 0.0), scatter
-    ended, reward, leaf_doubt, leaf_risk, leaf_blur = -1, 0.0, 0.0, 0.0, 0.0
+    # However sure the kernel is, the next transition may be the first exception, above all where little has been tried.
+    exception = 1.0 / (1.0 + agent.table.link_count[0])
+    weight, total, blur = beta * (1.0 - scatter), 0.0, 0.0
+    risk, doubt = scatter * max(1.0 - beta, 0.0), scatter + exception / (1.0 + visits)
+    ended, reward, reward_doubt, reward_blur = -1, 0.0, 0.0, 0.0
     for at in range(count):
         context, branch = spread.contexts[at], spread.branches[at]
-        if context[-1] != ended or agent.kernel.targets[ONWARD_REWARD + ended].chained:
-            ended, (reward, leaf_doubt, leaf_risk, leaf_blur) = context[-1], reward_of(agent.kernel, context)
-        arrivals = 0 if context[-1] else _imagine(agent, pair, context, weight * branch.chance)
+        if context[-1] != ended or kernel.targets[ONWARD_REWARD + ended].chained:
+            ended, (reward, reward_doubt, reward_blur) = context[-1], reward_of(kernel, context)
+        arrivals = 0 if ended else _imagine(agent, pair, context, weight * branch.chance)
         total += weight * branch.chance * reward
-        new += branch.chance * (branch.blur + leaf_blur)
-        risk += branch.chance * (branch.risk + agent.knobs[21] * leaf_risk)
-        doubt += branch.chance * (branch.doubt + agent.knobs[12] * leaf_doubt) / ((1.0 + visits) ** 2 * (1.0 + arrivals))
-    agent.graph.cursor[0].work += count * (20 + spread.contexts.shape[1]) + 10 * (len(agent.kernel.targets) + len(agent.kernel.keys))
-    return weight, total, beta * risk * agent.knobs[2], beta * doubt, new
+        risk += branch.chance * branch.risk
+        doubt += branch.chance * (branch.doubt + reward_doubt + exception) / ((1.0 + visits) ** 2 * (1.0 + arrivals))
+        blur += branch.chance * (branch.blur + reward_blur)
+    charge(agent, count * (20 + spread.contexts.shape[1]) + 10 * (len(kernel.targets) + len(kernel.keys)))
+    return weight, total, risk, doubt, blur
 
 
 @inline
 def samples_for(agent: State, row: int) -> int:
     """States that are met more often get finer samples."""
     samples, arrivals = FEWEST_SAMPLES, agent.table.rows[row].arrivals if row >= 0 else 0
-    while samples < min(agent.knobs[3] * arrivals, MOST_SAMPLES):
+    while samples < min(2 * arrivals, MOST_SAMPLES):
         samples *= 2
     return samples
 
@@ -123,58 +137,66 @@ def samples_for(agent: State, row: int) -> int:
 def _is_allowed(agent: State, row: int, action: int) -> bool:
     if row >= 0 and agent.table.rows[row].has_mask:
         return not agent.table.forbidden[row, action]
-    return (row >= 0 and agent.table.visits[row, action] > 0) or predicts_allowed(agent.kernel, agent.spread.contexts[0])
+    tried = row >= 0 and agent.table.visits[row, action] > 0
+    return tried or predicts_allowed(agent.kernel, agent.spread.contexts[0])
 
 
 @outline
 def describe(agent: State, row: int, digits: np.ndarray, pairs: Any, first: int, stop: int, samples: int) -> None:
     """Write `pairs[first:stop]` for the state with these digits. Its row is -1 if it has not been seen."""
-    table, ledger, context, exact = agent.table, agent.ledger[0], agent.spread.contexts[0], True
+    table, outlook, context, exact = agent.table, agent.outlook[0], agent.spread.contexts[0], True
     write_digits(context, STATE, digits, 0, len(digits))
-    if len(agent.kernel.nodes) and ledger.seeking and agent.knobs[13]:
-        novelty(agent.guess, digits, agent.novelty, agent.knobs[14])
-        agent.graph.cursor[0].work += len(agent.guess.parts) * (2 + len(pairs) // 2)
+    if pools(agent) and outlook.seeking:
+        find_novelty(agent.guess, digits)
+        charge(agent, len(agent.guess.parts) * (2 + len(pairs) // 2))
     for action in range(first, stop):
         pair, context[ACTION] = pairs[action], action
-        pair.allowed, pair.mass, pair.onward[SOBER], pair.onward[HOPEFUL] = _is_allowed(agent, row, action), 0.0, 0.0, 0.0
-        pair.guessed = 0.0
+        pair.allowed = _is_allowed(agent, row, action)
+        pair.mass = pair.guessed = pair.onward[SOBER] = pair.onward[HOPEFUL] = 0.0
         visits = table.visits[row, action] if row >= 0 and pair.allowed else 0
         surplus = table.surplus[row, action] if visits else 0.0
         own = _add_own(agent, pair, row, action) - surplus if visits else 0.0
-        weight, pooled, risk, doubt, blur = 0.0, 0.0, ledger.beta, ledger.beta, 1.0
-        if pair.allowed and len(agent.kernel.nodes):
+        weight, pooled, risk, doubt, blur = 0.0, 0.0, 1.0, 1.0, 1.0
+        if pair.allowed and pools(agent):
             count = spread_out(agent.kernel, agent.spread, samples, True) if exact else TOO_MANY
             if count == TOO_MANY:
                 exact, count = False, spread_out(agent.kernel, agent.spread, samples, False)
-                agent.graph.cursor[0].work += samples * len(digits) // 2
-            weight, pooled, risk, doubt, blur = _add_pooled(agent, pair, count, visits, agent.knobs[25] / (1.0 + table.action_counts[action]))
-            doubt += ledger.beta * agent.knobs[13] * agent.novelty[action] * (visits == 0)
-        # The rewards have a beta of their own, since either they or the moves may be the noisy part.
-        correction = surplus / (visits + ledger.reward_beta) if visits else 0.0
+                charge(agent, samples * (len(agent.kernel.targets) + 2))
+            weight, pooled, risk, doubt, blur = _add_pooled(agent, pair, count, visits)
+            doubt += agent.guess.novelty[action] if outlook.seeking and not visits else 0.0
+        # Rewards fade by a beta of their own, since either they or the moves may be the noisy part.
+        correction = surplus / (visits + outlook.reward_beta) if visits else 0.0
         for view in range(2):
-            unknown = doubt if view == HOPEFUL else 0.0 if visits else risk
+            unknown = outlook.beta * (doubt if view == HOPEFUL else 0.0 if visits else risk)
             total = visits + weight + unknown
-            pair.base[view] = (own + pooled + unknown * ledger.unknown[view]) / total + correction
+            pair.base[view] = (own + pooled + unknown * outlook.unknown[view]) / total + correction
             pair.share[view] = agent.gamma / total
-        pair.base[HOPEFUL] += ledger.noise * 1 / math.sqrt(visits + 1.0 / (blur + 1.0 / (1.0 + ledger.beta)))
-        pair.ending = (visits + weight - pair.mass) * pair.share[HOPEFUL]
-        pair.stop = agent.graph.cursor[0].entries
-        agent.graph.cursor[0].work += 20
+        pair.base[HOPEFUL] += outlook.noise / math.sqrt(visits + 1.0 / (blur + 1.0 / (1.0 + outlook.beta)))
+        pair.ending, pair.stop = (visits + weight - pair.mass) * pair.share[HOPEFUL], agent.graph.cursor[0].entries
+        charge(agent, 20)
 
 
 @inline
 def q_of(agent: State, pair: Any, view: int) -> float:
-    return pair.base[view] + pair.share[view] * pair.onward[view] + (view == HOPEFUL) * pair.ending * agent.ledger[0].restart
+    restart = pair.ending * agent.outlook[0].restart if view == HOPEFUL else 0.0
+    return pair.base[view] + pair.share[view] * pair.onward[view] + restart
 
 
 @inline
-def cautious_q(agent: State, pair: Any, view: int) -> float:
-    return q_of(agent, pair, view) - agent.ledger[0].caution * pair.guessed * pair.share[view]
+def caution_for(agent: State, pair: Any, view: int) -> float:
+    """What to take off a pair when choosing, or the best would tend to be the one with the luckiest guesses."""
+    return agent.outlook[0].caution * pair.guessed * pair.share[view]
+
+
+@inline
+def choice_value(agent: State, pair: Any, view: int) -> float:
+    return q_of(agent, pair, view) - caution_for(agent, pair, view)
 
 
 @inline
 def store(agent: State, row: int, action: int, pair: Any) -> None:
     table = agent.table
-    table.q[row, action], table.hopeful_q[row, action] = cautious_q(agent, pair, SOBER), cautious_q(agent, pair, HOPEFUL)
+    table.q[row, action] = choice_value(agent, pair, SOBER)
+    table.hopeful_q[row, action] = choice_value(agent, pair, HOPEFUL)
     table.shares[row, action, SOBER], table.shares[row, action, HOPEFUL] = pair.share[SOBER], pair.share[HOPEFUL]
     table.forbidden[row, action] = not pair.allowed

@@ -1,7 +1,8 @@
 """All that the planning agents' compiled code reads and writes.
 
-Values come in two views. The sober one takes what is unknown to be bad, and is the agent's answer. The hopeful one takes
-it to be better than anything seen, and guides exploration.
+Values come in two views. The sober one takes what is unknown to be bad, and is the agent's answer. The hopeful one
+takes it to be better than anything seen, and guides exploration. Work is counted in backups: one carries the value of
+one outcome to one pair, and anything else is charged as the number of those that would take as long.
 """
 
 from typing import Any, NamedTuple
@@ -18,18 +19,23 @@ from .records import record
 
 SOBER, HOPEFUL = range(2)
 
-# A distinct transition. Link 0 is unused, so 0 ends the list of a pair's links and of those that lead to a state.
+# A distinct transition, with its mean reward and the sum of squares round that. Link 0 is unused, so 0 ends the list of
+# a pair's links, and that of the links which lead to a state.
 LINK = record("row action next_row ended count same_pair same_next", "reward squares")
-# A state seen. `samples` is the number that its values were worked out with, or 0 if they are out of date.
+# A state seen. `waiting` counts the arrivals that no step has yet left from. `samples` is the number with which its
+# values were worked out, or 0 if they are out of date.
 ROW = record("first_in arrivals waiting starts samples has_mask")
-# `unknown` is the value of what is unknown. `news` is how much has been learned since the last plan.
-LEDGER = record(
-    "links queued due earliest_plan next_plan plan_number starts seeking complete",
-    "savings price news beta reward_beta lowest_reward highest_reward fit_cost promise restart noise caution good agreement",
+# When to plan: see `planner.py`. `news` is how much has been learned since the last plan.
+SCHEDULE = record("plans earliest latest due", "savings price news fit_cost")
+# What holds for all pairs: see `outlook.py`, `fading.py` and `guessing.py`.
+OUTLOOK = record(
+    "seeking",
+    "beta reward_beta lowest_reward highest_reward scale noise promising restart caution",
     "unknown tolerance guess_level",
 )
-# A pair as a line in the values: Q = base + share * sum(chance * V(next)), over the entries that end at `stop`.
-PAIR = record("stop allowed", "mass ending guessed", "base share onward")
+# A pair, as Q = base + share * onward, where `onward` sums weight * V(next) over the graph's entries up to `stop`.
+# `mass` sums those weights, `guessed` those whose V is a guess, and `ending` is the share of a restart's value.
+PAIR = record("stop allowed", "mass guessed ending", "base share onward")
 CURSOR = record("expanded entries", "work")
 
 
@@ -47,7 +53,7 @@ class Table(NamedTuple):
     surplus: np.ndarray  # by pair: the sum of its rewards, less what the kernel expects of them
     first_link: np.ndarray
     links: Any
-    action_counts: np.ndarray
+    link_count: np.ndarray
 
 
 class Queue(NamedTuple):
@@ -60,22 +66,23 @@ class Queue(NamedTuple):
 
 
 class Guess(NamedTuple):
-    """Values for states that no plan has reached. See `guessing.py`."""
+    """What is known of states that no plan has reached. See `guessing.py`."""
 
-    parts: np.ndarray  # [parts, 6]
+    parts: Any
     weights: np.ndarray  # [cells, views]
     tried: np.ndarray  # [cells, actions]
+    novelty: np.ndarray  # scratch, by action
 
 
 class Graph(NamedTuple):
-    """The model written out for sweeps, while a plan is made. At other times it holds what the last plan imagined."""
+    """The model written out for sweeps, while a plan is made. Between plans it is a view of the states seen."""
 
     recording: bool
-    index: Index  # of states; in a plan, the states seen come first and keep their rows
+    index: Index  # of states; those seen come first, and keep their rows
     values: np.ndarray
     pairs: Any  # those of the states expanded, in order; between plans, scratch for one state
     next_rows: np.ndarray  # by entry
-    chances: np.ndarray
+    weights: np.ndarray
     cursor: Any
 
 
@@ -86,11 +93,15 @@ class State(NamedTuple):
     kernel: Kernel
     spread: Spread
     guess: Guess
-    imagined: Index  # states that the last plan valued, though they have not been seen
+    imagined: Index  # states that the last plan valued, though they had not been seen
     imagined_values: np.ndarray
     graph: Graph
-    ledger: Any
+    schedule: Any
+    outlook: Any
     gamma: float
     planning: float
-    novelty: np.ndarray
-    knobs: np.ndarray
+    greedy_share: float
+
+
+def links_of(agent: State) -> Any:
+    return agent.table.links[1 : agent.table.link_count[0] + 1]

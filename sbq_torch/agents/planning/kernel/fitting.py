@@ -13,9 +13,9 @@ from .predictors import Predictor, noisy_classes, noisy_mean, steady
 from .references import changes_of, likely_references, own_reference
 from .rewards import explain_rewards
 from .sample import Sample, Tree
-from .trees import ACTION, KNOBS, PLACE, STATE, ZERO, Difference, Kernel
+from .trees import ACTION, PLACE, STATE, ZERO, Difference, Kernel
 
-_ROUNDING = 1e-6  # of a reward, which may have passed through float32
+ROUNDING = 1e-6  # of a reward, which may have passed through float32
 _MOST_COMPARED = 10
 _LEAST_SKILL = 0.3
 
@@ -81,7 +81,7 @@ class Fit:
         """Where moves have no noise, a few factors are also compared with each other."""
         plain = sample.add_columns([(place, ZERO) for place in places])
         wide = [place for place, _ in plain if self._places["size"][place] > 2]
-        compares = 1 < len(wide) <= _MOST_COMPARED and (KNOBS[0] or not self._forks)
+        compares = 1 < len(wide) <= _MOST_COMPARED and not self._forks
         return plain + sample.add_columns(list(itertools.combinations(wide, 2))) if compares else plain
 
     def _before(self, sample: Sample) -> list[Difference]:
@@ -164,7 +164,7 @@ class Fit:
     def _reward(self, evidence: Evidence, knows_arrival: bool, noisy: bool = False) -> Target:
         """A noisy reward is predicted from the pair alone, which is all that its mean needs."""
         sample, values = self._sample(*evidence[:3]), np.ascontiguousarray(evidence.rewards)
-        negligible = _ROUNDING * np.ptp(values[:, 0])
+        negligible = ROUNDING * np.ptp(values[:, 0])
         noisy |= (values[:, 1] > sample.counts * negligible**2).any()
         noisy |= not (knows_arrival or is_function(evidence.pairs, values[:, 0], negligible))
         looks_ahead = bool(negligible and knows_arrival and not noisy)

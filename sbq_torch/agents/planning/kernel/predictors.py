@@ -7,9 +7,10 @@ import numpy as np
 
 from .cells import class_gains, mean_gains, fewest_columns, first_rows, keys_of, likeliest_columns
 from .sample import Sample, Tree
-from .trees import NODE, OUTCOME, ZERO, Difference, KNOBS
+from .trees import NODE, OUTCOME, ZERO, Difference
 
 _MOST_UNTESTED = 10  # errors of a tree that are taken for exceptions without any evidence
+_LEAST_DOUBT = 0.1  # of a cell not yet seen: however well a rule has held, walls and doors are exceptions
 _MOST_MIXED = 2**20  # cells times classes
 
 
@@ -56,7 +57,6 @@ def leaf_means(sample: Sample, tree: Tree, values: np.ndarray) -> np.ndarray:
 
 
 def _plain_nodes(sample: Sample, tree: Tree) -> Any:
-    tree.nodes["doubt"] = KNOBS[24] / (1 + np.bincount(tree.leaves, sample.support, len(tree.nodes)))
     tree.nodes["blur"] = 1 / (1 + np.bincount(tree.leaves, sample.counts, len(tree.nodes)))
     return tree.nodes
 
@@ -71,10 +71,10 @@ def noisy_classes(sample: Sample, tree: Tree, choices: list[Difference], classes
         leaves, keys = tree.leaves[cells.firsts], cells.keys
         own, scatter = _table(cells.of_row, len(keys), classes, sample.counts), (1 - (shares**2).sum(axis=1)) / (1 + beta)
         added = np.zeros(len(keys), NODE)
-        added["doubt"] = nodes["doubt"][leaves] + (scatter[leaves] * beta / (beta + own.sum(axis=1)))
+        added["doubt"] = scatter[leaves] * beta / (beta + own.sum(axis=1))
         added["blur"] = 1 / (1 + beta + own.sum(axis=1))
-        added["risk"] = scatter[leaves] * max(1 - beta, 0) * beta / (beta + own.sum(axis=1))
-        nodes["doubt"], nodes["risk"] = nodes["doubt"] + scatter, scatter * max(1 - beta, 0)
+        added["risk"] = added["doubt"] * max(1 - beta, 0)
+        nodes["doubt"], nodes["risk"] = scatter, scatter * max(1 - beta, 0)
         nodes, shares = np.concatenate([nodes, added]), np.vstack([shares, _shares(own + beta * shares[leaves])])
     owners, found = np.nonzero(shares)
     outcomes = _with_outcomes(nodes, owners, found, shares[owners, found])
@@ -121,12 +121,12 @@ def steady(sample: Sample, tree: Tree, choices: list[Difference], **target: Any)
     usual, order = np.zeros(count, np.int64), np.argsort(cells_alike, kind="stable")
     usual[leaves[order]] = order  # by leaf: a cell with its commonest value
     is_usual = alike == alike[cells.firsts[usual]][tree.leaves]
-    if np.count_nonzero(~is_usual) > _MOST_UNTESTED and tested < KNOBS[15] * len(columns):
+    if np.count_nonzero(~is_usual) > _MOST_UNTESTED and tested < 2 * len(columns):
         return None
     nodes, in_leaf = np.concatenate([tree.nodes, np.zeros(len(leaves), NODE)]), np.bincount(leaves, minlength=count)
     nodes["doubt"] = np.append(1 - cells_alike[usual] / (in_leaf + 1), 1 / (1 + rows_alike)).clip(0, 1)
     nodes["risk"] = nodes["doubt"] * varies
-    nodes["doubt"][:count], nodes["doubt"][count:] = np.maximum(nodes["doubt"][:count], KNOBS[22]), KNOBS[23] * nodes["doubt"][count:]
+    nodes["doubt"][:count], nodes["doubt"][count:] = np.maximum(nodes["doubt"][:count], _LEAST_DOUBT), 0.0
     predicted, outcomes = values[np.append(cells.firsts[usual], cells.firsts)], np.zeros(0, OUTCOME)
     if "values" in target:
         nodes["mean"] = predicted

@@ -16,7 +16,6 @@ from sbq_torch.streams import scramble
 ZERO, ACTION, STATE = range(3)  # places in a context; the state's factors are followed by the next state's, and the end
 ONWARD_REWARD, LAST_REWARD, ALLOWED = -3, -2, -1  # among the targets
 NONE = -1
-KNOBS = np.zeros(40)
 Difference = tuple[int, int]  # of two places in a context
 
 # What one tree predicts: `width` places of a context, from `place` on. It is `chained` if it reads any predicted place.
@@ -94,8 +93,8 @@ def is_over(kernel: Kernel, target: int, context: np.ndarray) -> bool:
 
 
 @inline
-def reward_of(kernel: Kernel, context: np.ndarray) -> tuple[float, float, float, float]:
-    """The mean reward of a whole transition, and its leaf's doubt, risk and blur."""
+def reward_of(kernel: Kernel, context: np.ndarray) -> tuple[float, float, float]:
+    """The mean reward of a whole transition, and its leaf's doubt and blur."""
     target = kernel.targets[ONWARD_REWARD + context[-1]]
     leaf = leaf_of(kernel, target, context)
     reward = leaf.mean
@@ -103,7 +102,7 @@ def reward_of(kernel: Kernel, context: np.ndarray) -> tuple[float, float, float,
         term = kernel.terms[at]
         value = context[term.plus] - context[term.minus]
         reward += term.weight * (value if term.linear else value == term.level)
-    return reward, leaf.doubt, leaf.risk, leaf.blur
+    return reward, leaf.doubt, leaf.blur
 
 
 @inline
