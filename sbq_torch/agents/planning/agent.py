@@ -17,7 +17,7 @@ from .dependencies import Dependencies, dependencies_of
 from .guessing import guess_parts
 from .kernel.joining import no_kernel
 from .kernel.outcomes import new_spread
-from .kernel.trees import Kernel
+from .kernel.trees import KNOBS, Kernel
 from .planner import HEAD_START, Planned, replan
 from .records import as_records, as_words, words
 from .rule import RULES
@@ -119,6 +119,7 @@ class PrioritizedSweeping(Tables):
             float(self.gamma),
             float(self.planning),
             float(self.greedy_share),
+            KNOBS,
         )
 
     def attend(self) -> None:

@@ -10,7 +10,7 @@ from sbq_torch.spaces.index import find, insert
 
 from .fading import LEAST_BETA
 from .guessing import note_trial
-from .kernel.trees import ACTION, STATE, chance_of, reward_of
+from .kernel.trees import STATE, chance_of, reward_of, set_action
 from .model import pools, unseen_values, write_digits
 from .state import HOPEFUL, SOBER, State
 
@@ -47,9 +47,10 @@ def predict(agent: State, link: Any) -> tuple[float, float, float]:
     if not pools(agent):
         return 0.0, 0.0, 0.0
     context, states = agent.spread.contexts[0], agent.table.directory.states
-    factors, context[ACTION], context[-1] = states.shape[1], link.action, link.ended
+    factors, context[-1] = states.shape[1], link.ended
     write_digits(context, STATE, states[link.row], 0, factors)
     write_digits(context, STATE + factors, states[link.next_row], 0, factors)
+    set_action(agent.kernel, context, link.action)
     (chance, doubt), (reward, reward_doubt, _) = chance_of(agent.kernel, context), reward_of(agent.kernel, context)
     return chance, reward, doubt + reward_doubt
 

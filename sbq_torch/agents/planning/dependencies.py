@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .kernel.trees import ALLOWED, NONE, ONWARD_REWARD, STATE, ZERO, Kernel
+from .kernel.trees import ACTION, ALLOWED, NONE, ONWARD_REWARD, PICKED, STATE, Kernel
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,5 +52,6 @@ def dependencies_of(kernel: Kernel, names: Sequence[str]) -> Dependencies:
             table[-1 if at - count == ALLOWED else -2, read] = True
         for place in range(target.place, target.place + target.width):
             table[place - first_next, [*read, kernel.places[place].reference]] = True
+    table[np.ix_(table[:, PICKED], [ACTION, *kernel.picks])] = True
     shown = len(rows) - (not count or kernel.targets[ALLOWED].root == NONE)
-    return Dependencies(rows[:shown], ["action", *names, *after], table[:shown, ZERO + 1 : -1])
+    return Dependencies(rows[:shown], ["action", *names, *after], table[:shown, [ACTION, *range(STATE, STATE + 2 * len(names))]])

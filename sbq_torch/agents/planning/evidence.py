@@ -51,7 +51,7 @@ def fit_kernel(agent: State, sizes: list[int], budget: float) -> tuple[Kernel, f
     """Return the kernel, and the work that it took."""
     schedule, beta = agent.schedule[0], agent.outlook[0].beta
     most = max(int(budget / max(schedule.fit_cost, 1)), _FEWEST_LINKS)
-    links, fit = _some_links(agent, most), Fit(sizes)
+    links, fit = _some_links(agent, most), Fit(sizes, agent.table.q.shape[1])
     evidence = Evidence(
         _contexts(agent, links["row"], links["action"], links["next_row"], links["ended"]),
         links["count"],

@@ -10,7 +10,7 @@ from sbq_torch.spaces.factors import Factors
 from .evidence import fit_kernel, weigh_kernel
 from .fading import LEAST_BETA
 from .graph import new_plan
-from .kernel.trees import Kernel
+from .kernel.trees import KNOBS, Kernel
 from .outlook import horizon_of, set_outlook
 from .state import HOPEFUL, SOBER, State, links_of
 from .sweeps import TOTALS, Sweeping, make_plan
@@ -31,7 +31,7 @@ class Planned(NamedTuple):
 def replan(agent: State, factors: Factors, pooling: bool, optimism: float) -> Planned:
     """Update the agent's tables, outlook and schedule, and return what it must keep besides."""
     schedule, outlook, steps, work = agent.schedule[0], agent.outlook[0], agent.policy.steps[0], 0.0
-    budget = min(schedule.savings, agent.planning * (steps + 100) / 2)  # the head start must last
+    budget = min(schedule.savings, agent.planning * (steps + 100 + KNOBS[6]) * (KNOBS[4] if outlook.seeking else 0.5))  # the head start must last
     if pooling:
         kernel, work = fit_kernel(agent, factors.sizes, budget / 3)
         agent = agent._replace(kernel=kernel)

@@ -101,6 +101,7 @@ class State(NamedTuple):
     gamma: float
     planning: float
     greedy_share: float
+    knobs: np.ndarray
 
 
 def links_of(agent: State) -> Any:

@@ -69,20 +69,20 @@ def _stepwise(products: np.ndarray, noise: float, total: float, count: float, mo
     return np.where(chosen, products[-1, :-1], 0.0), steps
 
 
-def additive_terms(sample: Sample, columns: list[Difference], values: np.ndarray, leaves: np.ndarray, most: int) -> Any:
-    """The terms that best explain how the rewards differ within leaves."""
+def additive_terms(sample: Sample, columns: list[Difference], values: np.ndarray, trust: np.ndarray, leaves: np.ndarray, most: int) -> Any:
+    """The terms that best explain how the rewards differ within leaves. `trust` weights the rows."""
     plus, minus, lowest, shift, levels = sample.tests[sample.places(columns)].T
     listed = np.where((levels > 2) & (levels <= _MOST_LEVELS), levels, 0)
     listed[np.cumsum(listed) > _MOST_CANDIDATES] = 0
-    ends, counts = len(columns) + np.cumsum(listed), sample.counts
+    ends, counts = len(columns) + np.cumsum(listed), sample.counts * trust
     size, rewards = ends[-1] + 1, values[:, 0] - np.average(values[:, 0], weights=counts)
     written = np.zeros((size, size)), np.zeros((leaves.max() + 1, size))
     scratch = np.zeros(2 * len(columns) + 1, np.int64), np.zeros(2 * len(columns) + 1)
     first_level = np.where(listed, ends - listed, -1)
     _accumulate(Packed(_Design(sample.codes, sample.places(columns), first_level, counts, rewards, leaves, *written, *scratch)))
     products, sums = written
-    products = products + np.tril(products, -1).T - sums.T @ (sums / np.maximum(np.bincount(leaves, counts), 1)[:, None])
-    weights, steps = _stepwise(products, values[:, 1].sum(), counts @ rewards**2, counts.sum(), most)
+    products = products + np.tril(products, -1).T - sums.T @ (sums / np.maximum(np.bincount(leaves, counts), 1e-300)[:, None])
+    weights, steps = _stepwise(products, trust @ values[:, 1], counts @ rewards**2, sample.counts.sum(), most)
     sample.work += 100_000 + len(counts) * len(columns) ** 2 + (steps + 2) * (20_000 + size**2)
 
     terms, column = np.zeros(size - 1, TERM), np.append(np.arange(len(columns)), np.repeat(np.arange(len(columns)), listed))

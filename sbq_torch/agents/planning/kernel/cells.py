@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from .trees import ACTION, ZERO, Difference, key_factor, slot_for
 
 _BETAS = np.geomspace(0.1, 1000, 9)
 _ROUGH_BETAS = np.array([0.5, 30.0])
-Gains = Callable[[np.ndarray, slice, np.ndarray], np.ndarray]  # the evidence for cells, from keys, rows and betas
+Gains = Callable[[np.ndarray, Any, np.ndarray], np.ndarray]  # the evidence for cells, from keys, rows and betas
 _ROWS = 2000  # for choosing the columns of a noisy target
 
 
@@ -107,7 +107,7 @@ def _gains(draws: _Draws, betas: np.ndarray, gains: np.ndarray) -> None:
 
 
 def class_gains(sample: Sample, classes: np.ndarray, chances: np.ndarray) -> Gains:
-    def gains(keys: np.ndarray, rows: slice, betas: np.ndarray) -> np.ndarray:
+    def gains(keys: np.ndarray, rows: Any, betas: np.ndarray) -> np.ndarray:
         groups, found = (first_rows(keys), first_rows(keys + key_factor(ZERO, ZERO) * classes[rows])), np.zeros(len(betas))
         by_row = (np.ascontiguousarray(column[rows]) for column in (sample.counts, chances))
         _gains(Packed(_Draws(*groups, *by_row, np.zeros((2, len(keys))))), betas, found)
@@ -119,7 +119,7 @@ def class_gains(sample: Sample, classes: np.ndarray, chances: np.ndarray) -> Gai
 def mean_gains(sample: Sample, errors: np.ndarray, squares: np.ndarray, variances: np.ndarray) -> Gains:
     """Cells' means are normal round their leaf's. No cell counts as quieter than its leaf, or than its own errors."""
 
-    def gains(keys: np.ndarray, rows: slice, betas: np.ndarray) -> np.ndarray:
+    def gains(keys: np.ndarray, rows: Any, betas: np.ndarray) -> np.ndarray:
         cells, counts = first_rows(keys), sample.counts[rows]
         sums = np.array([np.bincount(cells, counts * part) for part in (1, errors[rows], squares[rows], variances[rows])])
         count, error, own, leaf = sums[:, sums[0] > 1]
@@ -131,7 +131,10 @@ def mean_gains(sample: Sample, errors: np.ndarray, squares: np.ndarray, variance
 
 def likeliest_columns(sample: Sample, tree: Tree, choices: list[Difference], gains: Gains) -> tuple[list[Difference], float]:
     """For a noisy target: the choices that best cut up its tree's leaves, and their beta. There may be none."""
-    rows, price = slice(0, None, 1 + len(sample.counts) // _ROWS), math.log(1 + len(choices))
+    # A pair's rows are taken or left together, or its one outcome that was taken would look like the only one.
+    pairs = first_rows(keys_of(sample, choices))
+    rows = np.flatnonzero(pairs % (1 + len(pairs) // _ROWS) == 0)
+    price = math.log(1 + len(choices))
     keys = {choice: keys_of(sample, [choice])[rows] for choice in choices}
 
     @functools.cache

@@ -9,11 +9,12 @@ import numpy as np
 from .cells import first_rows, is_function, keys_of
 from .growing import LEVELS
 from .joining import Target, joined, no_kernel
+from .picking import picks_of
 from .predictors import Predictor, noisy_classes, noisy_mean, steady
 from .references import changes_of, likely_references, own_reference
 from .rewards import explain_rewards
 from .sample import Sample, Tree
-from .trees import ACTION, PLACE, STATE, ZERO, Difference, Kernel
+from .trees import ACTION, KNOBS, PICKED, PLACE, STATE, ZERO, Difference, Kernel
 
 ROUNDING = 1e-6  # of a reward, which may have passed through float32
 _MOST_COMPARED = 10
@@ -38,7 +39,8 @@ class Evidence(NamedTuple):
 class Fit:
     """One fit of the kernel, and the work that it took."""
 
-    def __init__(self, sizes: list[int]) -> None:
+    def __init__(self, sizes: list[int], actions: int) -> None:
+        self._sizes, self._actions = sizes, actions
         self._state, self._next = (range(STATE + at * len(sizes), STATE + (at + 1) * len(sizes)) for at in (0, 1))
         self._places = np.zeros(self._next.stop + 1, PLACE)
         self._places["size"][STATE:] = [*sizes, *sizes, 2]
@@ -52,6 +54,9 @@ class Fit:
 
     def kernel(self, evidence: Evidence, masks: tuple[np.ndarray, np.ndarray]) -> Kernel:
         """`masks` are contexts, and whether each one's action is allowed. There is no kernel if a factor defies it."""
+        picks = picks_of(evidence.contexts, evidence.rewards[:, 0], self._sizes, self._actions) * int(KNOBS[3])
+        for contexts in (evidence.contexts, masks[0]):
+            contexts[:, PICKED] = contexts[np.arange(len(contexts)), picks[contexts[:, ACTION]]]
         self._forks = not is_function(evidence.pairs, np.arange(len(evidence.pairs)))
         end, by_arrival = self._end(evidence)
         onward = evidence if by_arrival else evidence.ending(False)
@@ -60,7 +65,7 @@ class Fit:
             return no_kernel()
         rewards = self._reward(evidence.ending(False), True), self._reward(evidence.ending(True), by_arrival)
         outcomes = [*moves, end] if by_arrival else [end, *moves]
-        return joined([*outcomes, *rewards, self._allowed(*masks)], self._places, self._next.start)
+        return joined([*outcomes, *rewards, self._allowed(*masks)], self._places, picks, self._next.start)
 
     def _has_skill(self, evidence: Evidence, moves: list[Target]) -> bool:
         """Whether other pairs foretell a move at all well, beside the pair's own other tries. Staying put is too easy."""
@@ -85,7 +90,7 @@ class Fit:
         return plain + sample.add_columns(list(itertools.combinations(wide, 2))) if compares else plain
 
     def _before(self, sample: Sample) -> list[Difference]:
-        return sample.add_columns([(ACTION, ZERO)]) + self._factors(sample, self._state)
+        return sample.add_columns([(ACTION, ZERO), (PICKED, ZERO)]) + self._factors(sample, self._state)
 
     def _plain(self, columns: list[Difference]) -> list[Difference]:
         """Those that are no comparison, in the order in which to do without them."""
@@ -172,9 +177,9 @@ class Fit:
         summed = self._plain(columns)
         columns += self._factors(sample, self._next) if looks_ahead else []
         states = first_rows(keys_of(sample, [(place, ZERO) for place in self._state])) if noisy else None
-        _, terms, columns, tree, left = explain_rewards(sample, values, negligible, columns, summed, states)
+        _, terms, columns, tree, left, variances = explain_rewards(sample, values, negligible, columns, summed, states)
         if noisy:
-            return Target(noisy_mean(sample, tree, self._plain(columns), left), terms=terms)
+            return Target(noisy_mean(sample, tree, self._plain(columns), left, variances), terms=terms)
         predictor = steady(sample, tree, self._plain(columns), values=left, negligible=negligible)
         return Target(predictor, terms=terms) if predictor else self._reward(evidence, knows_arrival, noisy=True)
 

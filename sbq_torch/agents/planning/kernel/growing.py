@@ -14,7 +14,8 @@ from sbq_torch.jit import inline, native, outline, unsigned
 
 LEVELS = 256
 _LOOKAHEAD = 2  # splits in a row that do not pay, in case they open the way for one that does
-_COUNT, _SUM, _SQUARES = range(3)  # a tally for a mean; one for classes has their counts
+MEAN_TALLY = 4
+_COUNT, _SUM, _SQUARES, _NOISE = range(MEAN_TALLY)  # a tally for classes has their counts instead
 
 # Its rows are order[first:stop]. `worth` is the evidence that it gains by the splits kept below it.
 BUD = record("first stop column low high child unpaid", "worth")
@@ -26,6 +27,7 @@ class Job(NamedTuple):
     counts: np.ndarray  # by row
     classes: np.ndarray  # by row, or none for a mean
     values: np.ndarray  # by row: its mean, and its sum of squares round that
+    variances: np.ndarray  # by row: the least that its noise is taken to be
     prior: float  # the weight of each class before any data
     negligible: float  # a difference between values
     price: float
@@ -62,10 +64,10 @@ def _class_gain(job: Job, part: np.ndarray, whole: np.ndarray, kinds: int) -> fl
 
 
 @inline
-def _variance_of_mean(count: float, total: float, squares: float, parent_mean: float, parent_variance: float) -> float:
-    """No side counts as quieter than the parent, and a few far values as loud. Rare costs then cause no splits."""
+def _variance_of_mean(count: float, total: float, squares: float, parent_mean: float, least: float) -> float:
+    """A few far values count as loud, so that rare costs cause no splits."""
     mean = total / count
-    return max(squares / count - mean * mean + (mean - parent_mean) ** 2 / (count + 1), parent_variance) / count
+    return max(squares / count - mean * mean + (mean - parent_mean) ** 2 / (count + 1), least) / count
 
 
 @outline
@@ -74,8 +76,9 @@ def _mean_gain(job: Job, part: np.ndarray, whole: np.ndarray) -> float:
     square, weight = (part[_SUM] / inside - rest / outside) ** 2, inside * outside / whole[_COUNT]
     mean = whole[_SUM] / whole[_COUNT]
     variance = whole[_SQUARES] / whole[_COUNT] - mean * mean
-    noise = _variance_of_mean(inside, part[_SUM], part[_SQUARES], mean, variance)
-    noise += _variance_of_mean(outside, rest, whole[_SQUARES] - part[_SQUARES], mean, variance)
+    within, without = part[_NOISE] / inside, (whole[_NOISE] - part[_NOISE]) / outside
+    noise = _variance_of_mean(inside, part[_SUM], part[_SQUARES], mean, max(within, variance))
+    noise += _variance_of_mean(outside, rest, whole[_SQUARES] - part[_SQUARES], mean, max(without, variance))
     return 0.5 * (square / noise - math.log(weight))
 
 
@@ -89,6 +92,7 @@ def _tally(job: Job, tally: np.ndarray, row: int, origin: float) -> None:
         tally[_COUNT] += count
         tally[_SUM] += count * value
         tally[_SQUARES] += count * value * value + job.values[row, 1]
+        tally[_NOISE] += count * job.variances[row]
 
 
 @outline

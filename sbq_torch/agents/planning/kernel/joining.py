@@ -21,10 +21,10 @@ class Target(NamedTuple):
 
 def no_kernel() -> Kernel:
     targets, places, nodes, outcomes, keys = (np.zeros(0, kind) for kind in (TARGET, PLACE, NODE, OUTCOME, KEY))
-    return Kernel(targets, places, nodes, outcomes, _NO_CHANGES.ravel(), _NO_TERMS, keys, new_slots(0))
+    return Kernel(targets, places, nodes, outcomes, _NO_CHANGES.ravel(), _NO_TERMS, keys, new_slots(0), np.zeros(0, np.int64))
 
 
-def joined(fitted: list[Target], places: Any, first_predicted: int) -> Kernel:
+def joined(fitted: list[Target], places: Any, picks: np.ndarray, first_predicted: int) -> Kernel:
     targets, empty = np.zeros(len(fitted), TARGET), no_kernel()
     cells = new_slots(sum(len(found.predictor.keys) for found in fitted if found.predictor))
     parts = {name: [getattr(empty, name)] for name in ("nodes", "outcomes", "changes", "terms", "keys")}
@@ -47,4 +47,4 @@ def joined(fitted: list[Target], places: Any, first_predicted: int) -> Kernel:
         for name, part in zip(parts, (nodes, outcomes, changes.ravel(), terms, keys), strict=True):
             parts[name].append(part)
             used[name] += len(part)
-    return Kernel(targets, places, cells=cells, **{name: np.concatenate(part) for name, part in parts.items()})
+    return Kernel(targets, places, cells=cells, picks=picks, **{name: np.concatenate(part) for name, part in parts.items()})

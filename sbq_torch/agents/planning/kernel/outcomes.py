@@ -44,7 +44,7 @@ def new_spread(factors: int) -> Spread:
 def _salt(context: np.ndarray) -> int:
     """It depends on the state alone, so all actions meet the same luck and their differences are sharp."""
     salt = unsigned(0)
-    for place in range(STATE, len(context) // 2 + 1):
+    for place in range(STATE, (len(context) + STATE) // 2):
         salt = scramble(salt + unsigned(context[place] + 1))
     return salt
 

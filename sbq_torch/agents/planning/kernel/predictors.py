@@ -81,13 +81,13 @@ def noisy_classes(sample: Sample, tree: Tree, choices: list[Difference], classes
     return Predictor(nodes, outcomes, columns if len(keys) else [], keys, hits)
 
 
-def noisy_mean(sample: Sample, tree: Tree, choices: list[Difference], values: np.ndarray) -> Predictor:
+def noisy_mean(sample: Sample, tree: Tree, choices: list[Difference], values: np.ndarray, variances: np.ndarray | None = None) -> Predictor:
     """A cell's mean is that of its own rewards and its leaf's mean, which fades."""
     nodes, keys = _plain_nodes(sample, tree), np.zeros(0, np.int64)
     nodes["mean"] = leaf_means(sample, tree, values[:, 0])
     errors = values[:, 0] - nodes["mean"][tree.leaves]
     squares = errors**2 + values[:, 1] / sample.counts
-    gains = mean_gains(sample, errors, squares, leaf_means(sample, tree, squares)[tree.leaves])
+    gains = mean_gains(sample, errors, squares, leaf_means(sample, tree, squares)[tree.leaves] if variances is None else variances)
     columns, beta = likeliest_columns(sample, tree, choices, gains)
     if beta < math.inf:
         cells = _cells(sample, tree, columns)

@@ -8,7 +8,7 @@ import numpy as np
 
 from sbq_torch.jit import Packed
 
-from .growing import BUD, LEVELS, Job, entropy_table, grow
+from .growing import BUD, LEVELS, MEAN_TALLY, Job, entropy_table, grow
 from .trees import NODE, ZERO, Difference, key_factor
 
 _ANY = 2**62
@@ -64,15 +64,17 @@ class Sample:
         size: int = 1,
         values: np.ndarray = _NO_VALUES,
         negligible: float = 0.0,
+        variances: np.ndarray | None = None,
     ) -> Tree:
-        """For `classes` out of `size` possible ones, or else for `values`."""
-        rows, kinds, places = len(self.counts), int(classes.max()) + 1 if len(classes) else 3, self.places(columns)
+        """For `classes` out of `size` possible ones, or else for `values`, whose noise may have known `variances`."""
+        rows, kinds, places = len(self.counts), int(classes.max()) + 1 if len(classes) else MEAN_TALLY, self.places(columns)
         job = Job(
             self.codes,
             places,
             self.counts,
             classes,
             values,
+            np.zeros(rows) if variances is None else variances,
             prior=1 / size,
             negligible=float(negligible),
             price=math.log(max(2 * self.tests[places, -1].sum() - 3 * len(places), 1)),

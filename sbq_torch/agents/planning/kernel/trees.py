@@ -13,9 +13,11 @@ from sbq_torch.agents.planning.records import record
 from sbq_torch.jit import inline, signed, unsigned
 from sbq_torch.streams import scramble
 
-ZERO, ACTION, STATE = range(3)  # places in a context; the state's factors are followed by the next state's, and the end
+# Places in a context. PICKED repeats the factor that the action picks. After the state come the next one and the end.
+ZERO, ACTION, PICKED, STATE = range(4)
 ONWARD_REWARD, LAST_REWARD, ALLOWED = -3, -2, -1  # among the targets
 NONE = -1
+KNOBS = np.zeros(40)
 Difference = tuple[int, int]  # of two places in a context
 
 # What one tree predicts: `width` places of a context, from `place` on. It is `chained` if it reads any predicted place.
@@ -43,6 +45,7 @@ class Kernel(NamedTuple):
     terms: Any
     keys: Any
     cells: np.ndarray  # a hash table of (key, node)
+    picks: np.ndarray  # by action: the place that PICKED repeats
 
 
 @functools.cache
@@ -57,6 +60,12 @@ def slot_for(slots: np.ndarray, key: int) -> int:
     while slots[slot, 1] and slots[slot, 0] != key:
         slot = (slot + 1) & (len(slots) - 1)
     return slot
+
+
+@inline
+def set_action(kernel: Kernel, context: np.ndarray, action: int) -> None:
+    """Call it after the state has been written."""
+    context[ACTION], context[PICKED] = action, context[kernel.picks[action]] if len(kernel.picks) else 0
 
 
 @inline
