@@ -31,7 +31,7 @@ class Planned(NamedTuple):
 def replan(agent: State, factors: Factors, pooling: bool, optimism: float) -> Planned:
     """Update the agent's tables, outlook and schedule, and return what it must keep besides."""
     schedule, outlook, steps, work = agent.schedule[0], agent.outlook[0], agent.policy.steps[0], 0.0
-    budget = min(schedule.savings, agent.planning * (steps + 100 + KNOBS[6]) * (KNOBS[4] if outlook.seeking else 0.5))  # the head start must last
+    budget = min(schedule.savings, agent.planning * (steps + 100 + KNOBS[6]) * KNOBS[4])  # the head start must last
     if pooling:
         kernel, work = fit_kernel(agent, factors.sizes, budget / 3)
         agent = agent._replace(kernel=kernel)

@@ -11,7 +11,7 @@ from .growing import LEVELS
 from .joining import Target, joined, no_kernel
 from .picking import picks_of
 from .predictors import Predictor, noisy_classes, noisy_mean, steady
-from .references import changes_of, likely_references, own_reference
+from .references import changes_of, likely_ways, own_way
 from .rewards import explain_rewards
 from .sample import Sample, Tree
 from .trees import ACTION, KNOBS, PICKED, PLACE, STATE, ZERO, Difference, Kernel
@@ -134,12 +134,12 @@ class Fit:
         few = sample.contexts[:, : 2 * LEVELS]
         for contexts in (few, sample.contexts):
             places = zip(self._state, self._next, self._places["size"][self._next], strict=True)
-            ways = [(place, *own_reference(contexts, place, own, size), size) for own, place, size in places]
+            ways = [(place, own_way(contexts, place, own, size), size) for own, place, size in places]
             changes = np.array([changes_of(contexts, *way) for way in ways])
             firsts, classes = np.unique(first_rows(sample.mixed(changes)), return_inverse=True)
             if len(firsts) > min(2 * changes.any(axis=1).sum(), LEVELS) or changes[:, firsts].astype(bool).sum() < 2 * len(firsts):
                 return None
-        self._places[self._next] = [(own, size, wraps) for _, own, wraps, size in ways]
+        self._places[self._next] = [(*way, size) for _, way, size in ways]
         self._changes += zip(self._next, self._state, strict=True)
         tree = sample.tree(columns, classes, len(firsts))
         return Target(self._classes(sample, pairs, tree, columns, classes, len(firsts)), self._next.start, changes.T[firsts])
@@ -148,22 +148,22 @@ class Fit:
         """The columns gain this factor's change, since one event may move several factors."""
         own, place, best = self._state[factor], self._next[factor], None
         size, others = int(self._places["size"][place]), [other for other in (ACTION, *self._state) if other != own]
-        for reference, wraps in likely_references(sample, place, own, others, size):
-            changes, classes = np.unique(changes_of(sample.contexts, place, reference, wraps, size), return_inverse=True)
+        for way in likely_ways(sample, place, own, others, size):
+            changes, classes = np.unique(changes_of(sample.contexts, place, way, size), return_inverse=True)
             sample.work += 20_000 + 30 * len(classes)
             if len(changes) <= LEVELS:
                 tree = sample.tree(columns, classes, size)
                 if best is None or tree.evidence > best[0].evidence + 1e-6:
-                    best = tree, changes, classes, reference, wraps
+                    best = tree, changes, classes, way
             if len(changes) == 1:
                 break
         if best is None:
             return Target(None)
-        tree, changes, classes, reference, wraps = best
-        predictor, self._places[place] = self._classes(sample, pairs, tree, columns, classes, size), (reference, size, wraps)
+        tree, changes, classes, way = best
+        predictor, self._places[place] = self._classes(sample, pairs, tree, columns, classes, size), (*way, size)
         if len(changes) > 1:
-            self._changes.append((place, reference))
-            columns += sample.add_columns([(place, reference)])
+            self._changes.append((place, way.reference))
+            columns += sample.add_columns([(place, way.reference)])
         return Target(predictor, place, changes[:, None])
 
     def _reward(self, evidence: Evidence, knows_arrival: bool, noisy: bool = False) -> Target:

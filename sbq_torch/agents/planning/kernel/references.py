@@ -1,6 +1,10 @@
-"""What a factor is best predicted as a change from: its own old value, nothing, the action or another factor."""
+"""What a factor is best predicted as a change from.
+
+That may be its own old value, nothing, the action, another factor, or its old value plus an inflow from either of those.
+"""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +15,15 @@ from .trees import ACTION, ZERO
 
 _ROWS = 512
 _CELLS = 4096
+_SMALLEST_STOCK = 6  # levels; a factor with fewer gains nothing from an inflow
+
+
+class Way(NamedTuple):
+    """See `PLACE`."""
+
+    reference: int
+    inflow: int = ZERO
+    wraps: bool = False
 
 
 @inline
@@ -37,30 +50,31 @@ def _evidence(changes: np.ndarray, groups: np.ndarray, prior: float, tally: np.n
     return best
 
 
-def changes_of(contexts: np.ndarray, place: int, reference: int, wraps: bool, size: int) -> np.ndarray:
-    changes = contexts[place] - contexts[reference]
-    return changes % size if wraps else changes
+def changes_of(contexts: np.ndarray, place: int, way: Way, size: int) -> np.ndarray:
+    changes = contexts[place] - contexts[way.reference] - contexts[way.inflow]
+    return changes % size if way.wraps else changes
 
 
-def own_reference(contexts: np.ndarray, place: int, own: int, size: int) -> tuple[int, bool]:
+def own_way(contexts: np.ndarray, place: int, own: int, size: int) -> Way:
     """A factor wraps if a change down is a change up that has gone round."""
     changes = np.unique(contexts[place] - contexts[own])
-    return own, len(np.unique(changes % size)) < len(changes)
+    return Way(own, wraps=len(np.unique(changes % size)) < len(changes))
 
 
-def likely_references(sample: Sample, place: int, own: int, others: list[int], size: int) -> list[tuple[int, bool]]:
-    """The best three, as (reference, wraps). A quick look ranks them, since a tree for each would take too long."""
+def likely_ways(sample: Sample, place: int, own: int, others: list[int], size: int) -> list[Way]:
+    """The best three. A quick look ranks them, since a tree for each would take too long."""
     contexts = sample.contexts
     if np.array_equal(contexts[place], contexts[own]):
-        return [(own, False)]
-    choices = [own_reference(contexts, place, own, size), (ZERO, False), *((other, False) for other in others)]
-    choices = [(own, False), *choices] if choices[0][1] and size > 2 else choices
-    sample.work += 30_000 + len(choices) * (6000 + 20 * min(contexts.shape[1], _ROWS))
+        return [Way(own)]
+    ways = [own_way(contexts, place, own, size), Way(ZERO), *map(Way, others)]
+    ways = list(dict.fromkeys([Way(own), *ways])) if size > 2 else ways
+    ways += [Way(own, other) for other in others if size >= _SMALLEST_STOCK]
+    sample.work += 30_000 + len(ways) * (6000 + 20 * min(contexts.shape[1], _ROWS))
     few, tally = contexts[:, :: 1 + contexts.shape[1] // _ROWS], np.zeros((2, _CELLS))
     groups = few[[ZERO, ACTION, own, own]]
 
-    def evidence(choice: tuple[int, bool]) -> float:
-        groups[-1] = few[choice[0]]
-        return round(_evidence(changes_of(few, place, *choice, size), np.ascontiguousarray(groups), 1 / size, tally), 6)
+    def evidence(way: Way) -> float:
+        groups[-1] = few[way.reference]
+        return round(_evidence(changes_of(few, place, way, size), np.ascontiguousarray(groups), 1 / size, tally), 6)
 
-    return sorted(choices, key=evidence, reverse=True)[:3]
+    return sorted(ways, key=evidence, reverse=True)[:3]

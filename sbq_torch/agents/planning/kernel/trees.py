@@ -22,8 +22,8 @@ Difference = tuple[int, int]  # of two places in a context
 
 # What one tree predicts: `width` places of a context, from `place` on. It is `chained` if it reads any predicted place.
 TARGET = record("root place width chained first_key stop_key first_term stop_term")
-# A place is predicted as a change from the place `reference`. One that `wraps` goes round, as an angle does.
-PLACE = record("reference size wraps")
+# A place is predicted as a change from the sum of two others. One that `wraps` goes round, as an angle does.
+PLACE = record("reference inflow wraps size")
 # A context goes to `child` if low <= context[plus] - context[minus] <= high, and to the node after that if not.
 # A leaf or a cell has the outcomes first:stop, or else a mean. `doubt` is the chance that a pair which has not been
 # tried does something else, `risk` is the part of that which a greedy choice should fear, and `blur` is the variance of
@@ -89,7 +89,7 @@ def leaf_of(kernel: Kernel, target: Any, context: np.ndarray) -> Any:
 @inline
 def level_after(kernel: Kernel, place: int, context: np.ndarray, change: int) -> int:
     about = kernel.places[unsigned(place)]
-    level = context[unsigned(about.reference)] + kernel.changes[unsigned(change)]
+    level = context[unsigned(about.reference)] + context[unsigned(about.inflow)] + kernel.changes[unsigned(change)]
     if about.wraps:
         return level - about.size if level >= about.size else level
     return min(max(level, 0), about.size - 1)
