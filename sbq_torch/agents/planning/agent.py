@@ -66,7 +66,7 @@ class PrioritizedSweeping(Tables):
     def _start(self, factors: Factors) -> None:
         super()._start(factors)
         schedule, outlook = np.zeros(1, SCHEDULE), np.zeros(1, OUTLOOK)
-        schedule["savings"] = KNOBS[8] * self.planning
+        schedule["savings"] = HEAD_START * self.planning
         outlook["beta"] = outlook["tolerance"] = outlook["unknown"][0, HOPEFUL] = 1.0
         outlook["promising"] = np.inf
         self._parts, cells = guess_parts(factors.sizes)

@@ -13,7 +13,7 @@ from .kernel.trees import ACTION, STATE, Kernel
 from .model import pools
 from .state import State, links_of
 
-_FEWEST_LINKS = 1000
+_FEWEST_LINKS = 5000
 _RARE_ENDS = 100
 
 
@@ -59,7 +59,7 @@ def fit_kernel(agent: State, sizes: list[int], budget: float) -> tuple[Kernel, f
         _pairs(agent, links),
         np.column_stack([links["reward"], links["squares"]]),
     )
-    kernel = fit.kernel(evidence, _masks(agent, max(most, 10 * _FEWEST_LINKS)))
+    kernel = fit.kernel(evidence, _masks(agent, max(most, 2 * _FEWEST_LINKS)))
     work = fit.work + 10 * evidence.contexts.size
     schedule.fit_cost = work / max(len(links), _FEWEST_LINKS)
     return kernel, work

@@ -107,7 +107,7 @@ def _add_pooled(agent: State, pair: Any, count: int, visits: int) -> tuple[float
     # The mean squared error of Pk for a pair whose own chances are a Dirichlet draw of weight beta round it.
     scatter = max(1.0 - agreement, 0.0) / (1.0 + beta)
     # However sure the kernel is, the next transition may be the first exception, above all where little has been tried.
-    exception = agent.knobs[2] * agent.outlook[0].seeking / (1.0 + agent.table.link_count[0])
+    exception = agent.outlook[0].seeking / (1.0 + agent.table.link_count[0])
     weight, total, blur = beta * (1.0 - scatter), 0.0, 0.0
     risk, doubt = scatter * max(1.0 - beta, 0.0), scatter + exception / (1.0 + visits)
     ended, reward, reward_doubt, reward_blur = -1, 0.0, 0.0, 0.0
@@ -164,7 +164,7 @@ def describe(agent: State, row: int, digits: np.ndarray, pairs: Any, first: int,
                 exact, count = False, spread_out(agent.kernel, agent.spread, samples, False)
                 charge(agent, samples * (len(agent.kernel.targets) + 2))
             weight, pooled, risk, doubt, blur = _add_pooled(agent, pair, count, visits)
-            doubt += agent.knobs[5] * agent.guess.novelty[action] if outlook.seeking and not visits else 0.0
+            doubt += agent.guess.novelty[action] if outlook.seeking and not visits else 0.0
         # Rewards fade by a beta of their own, since either they or the moves may be the noisy part.
         correction = surplus / (visits + outlook.reward_beta) if visits else 0.0
         for view in range(2):

@@ -15,7 +15,7 @@ from .outlook import horizon_of, set_outlook
 from .state import HOPEFUL, SOBER, State, links_of
 from .sweeps import TOTALS, Sweeping, make_plan
 
-HEAD_START = 7000  # steps' worth of work, since most is learned at first
+HEAD_START = 10_000  # steps' worth of work, since most is learned at first
 _OVERHEAD = 600_000  # the work of the Python in a plan
 _SOONEST, _LATEST = 1.02, 1.2  # the growth in the steps between two plans, with and without news
 _DEARER = 1.4  # the growth in the budget after a plan that ran out
@@ -31,9 +31,9 @@ class Planned(NamedTuple):
 def replan(agent: State, factors: Factors, pooling: bool, optimism: float) -> Planned:
     """Update the agent's tables, outlook and schedule, and return what it must keep besides."""
     schedule, outlook, steps, work = agent.schedule[0], agent.outlook[0], agent.policy.steps[0], 0.0
-    budget = min(schedule.savings, agent.planning * (steps + 100 + KNOBS[6]) * KNOBS[4])  # the head start must last
+    budget = min(schedule.savings, agent.planning * (steps + 100) / 2)  # the head start must last
     if pooling:
-        kernel, work = fit_kernel(agent, factors.sizes, budget / 3)
+        kernel, work = fit_kernel(agent, factors.sizes, budget / 2)
         agent = agent._replace(kernel=kernel)
     agreement, weighing = weigh_kernel(agent)
     set_outlook(agent, optimism, agreement)

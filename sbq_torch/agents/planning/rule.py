@@ -75,7 +75,7 @@ def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: 
     # The queue follows real links only, so what the kernel expects of the actions not yet tried is looked at afresh.
     if not terminated and (table.rows[next_row].arrivals <= actions or not table.rows[next_row].samples):
         _revalue(agent, next_row, 0, actions)
-    while agent.queue.size[0] and cursor.work < (_QUEUE_SHARE if agent.outlook[0].seeking else agent.knobs[9]) * agent.planning:
+    while agent.queue.size[0] and cursor.work < _QUEUE_SHARE * agent.planning:
         _settle(agent, pop(agent.queue))
 
     steps = agent.policy.steps[0]

@@ -94,7 +94,7 @@ def _guess_the_rest(plan: Plan, sweeping: Sweeping) -> None:
     for row in rows[::-stride]:
         sober, hopeful = graph.values[row, SOBER] - level[SOBER], graph.values[row, HOPEFUL] - level[HOPEFUL]
         squares += improve_guess(guess, graph.index.states[row], sober, hopeful) ** 2
-    outlook.caution = plan.agent.knobs[7] * math.sqrt(squares * stride / len(rows))
+    outlook.caution = math.sqrt(squares * stride / len(rows))
     for row in range(graph.index.used[0]):
         if not plan.expanded[row]:
             found = guessed(guess, graph.index.states[row])

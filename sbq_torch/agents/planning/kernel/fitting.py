@@ -54,7 +54,7 @@ class Fit:
 
     def kernel(self, evidence: Evidence, masks: tuple[np.ndarray, np.ndarray]) -> Kernel:
         """`masks` are contexts, and whether each one's action is allowed. There is no kernel if a factor defies it."""
-        picks = picks_of(evidence.contexts, evidence.rewards[:, 0], self._sizes, self._actions) * int(KNOBS[3])
+        picks = picks_of(evidence.contexts, evidence.rewards[:, 0], self._sizes, self._actions)
         for contexts in (evidence.contexts, masks[0]):
             contexts[:, PICKED] = contexts[np.arange(len(contexts)), picks[contexts[:, ACTION]]]
         self._forks = not is_function(evidence.pairs, np.arange(len(evidence.pairs)))
