@@ -30,6 +30,18 @@ TASKS = list(TUNING_STEPS)
 AS_TABLES = {"doorkey": {"env.compiled": True}, "lavagap": {"env.compiled": True}}  # the same MDPs
 TRIALS, TUNING_SEEDS = 96, 3
 SAMPLED = {"eval_episodes": 50, "eval_exact": False}  # for tuning, where exact scores would take most of the time
+# Planners need far fewer steps, and pay more for each.
+PLANNER_STEPS = {
+    "dna-promoter": 12_000,
+    "lights-out": 35_000,
+    "network-routing": 20_000,
+    "so101-reach": 30_000,
+    "danger-maze": 6000,
+    "four-room": 5000,
+    "doorkey": 1500,
+    "lavagap": 12_000,
+    "taxi": 7000,
+}
 DQN_TRIALS, DQN_TUNING_STEPS, DQN_STEPS = 6, 20_000, 50_000
 SHORT_BUDGETS = {"network-routing": 20_000, "doorkey": 30_000}
 
@@ -39,6 +51,13 @@ def tune_tabular(out, jobs):
     for task, steps in TUNING_STEPS.items():
         options = {"steps": steps, "settings": {task: AS_TABLES.get(task, {})}, **SAMPLED}
         tune(task, agents, out / "tuning" / task, trials=TRIALS, seeds=TUNING_SEEDS, jobs=jobs, **options)
+
+
+def tune_sweeping(out, jobs):
+    for task, steps in PLANNER_STEPS.items():
+        options = {"steps": steps, "settings": {task: AS_TABLES.get(task, {})}, "eval_every": steps // 50, **SAMPLED}
+        folder = out / "tuning" / f"{task}-sweeping"
+        tune(task, "prioritized-sweeping", folder, trials=TRIALS, seeds=TUNING_SEEDS, jobs=jobs, **options)
 
 
 def tune_dqn(out, jobs):
@@ -82,6 +101,7 @@ def report(out, _jobs):
 
 STAGES = {
     "tune-tabular": tune_tabular,
+    "tune-sweeping": tune_sweeping,
     "tune-dqn": tune_dqn,
     "ship": ship,
     "tabular": study(["q-learning", "sbq"]),

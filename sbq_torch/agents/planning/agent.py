@@ -51,7 +51,7 @@ class PrioritizedSweeping(Tables):
                 f"{type(self).__name__} pools over at most {MAX_POOLED_FACTORS} factors, not {self.axes.size:,}; "
                 "encode them in fewer, or pass pooling=False"
             )
-        for name, dtype in dict(q=float, hopeful_q=float, surplus=float, visits=np.int64, forbidden=bool).items():
+        for name, dtype in dict(q=float, hopeful_q=float, surplus=float, pooled=float, visits=np.int64, forbidden=bool).items():
             self.add_table(name, dtype=dtype)
         self.add_table("first_link", dtype=np.int32)
         for name, columns in dict(shares=2 * self.actions.count, state_values=2, priorities=1).items():
@@ -101,7 +101,7 @@ class PrioritizedSweeping(Tables):
             values=arrays["state_values"],
             shares=arrays["shares"].reshape(-1, count, 2),
             links=as_records(arrays["links"], LINK),
-            **{name: arrays[name] for name in "health q hopeful_q visits forbidden surplus first_link link_count".split()},
+            **{name: arrays[name] for name in "health q hopeful_q pooled visits forbidden surplus first_link link_count".split()},
         )
         no_entries = np.zeros(0, np.int32), np.zeros(0)
         return State(

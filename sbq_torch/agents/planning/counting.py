@@ -56,14 +56,14 @@ def predict(agent: State, link: Any) -> tuple[float, float, float]:
 
 
 @inline
-def _is_surprise(agent: State, link: Any, reward: float, chance: float, expected: float) -> bool:
+def _is_surprise(agent: State, link: Any, reward: float, expected: float) -> bool:
     outlook = agent.outlook[0]
     if not outlook.lowest_reward <= reward <= outlook.highest_reward:
         return True
     if link.count == 1 and link.same_pair and outlook.beta == LEAST_BETA:  # the first sign of noise
         return True
     is_off = abs(reward - expected) > 1e-4 * (outlook.highest_reward - outlook.lowest_reward)
-    return pools(agent) and (chance == 0 or (outlook.reward_beta == 0 and is_off))
+    return pools(agent) and (link.chance == 0 or (outlook.reward_beta == 0 and is_off))
 
 
 @inline
@@ -86,11 +86,14 @@ def count(agent: State, row: int, action: int, reward: float, next_row: int, end
     if len(agent.guess.tried) and table.visits[row, action] == 1:
         note_trial(agent.guess, table.directory.states[row], action)
 
-    chance, expected, doubt = predict(agent, link)
+    link.chance, expected, doubt = predict(agent, link)
     table.surplus[row, action] += reward - expected
-    agent.schedule[0].news += 1.0 if _is_surprise(agent, link, reward, chance, expected) else doubt * (link.count == 1)
+    agent.schedule[0].news += 1.0 if _is_surprise(agent, link, reward, expected) else doubt * (link.count == 1)
 
+    outlook = agent.outlook[0]
+    agent.schedule[0].urgent |= reward > 2 * outlook.highest_reward - outlook.lowest_reward
     about.starts += not about.waiting  # a state that is left without having been reached began an episode
     about.waiting, table.forbidden[row, action] = max(about.waiting - 1, 0), False
+    table.rows[next_row].ends += ended
     if not ended:
         _arrive(agent, next_row)

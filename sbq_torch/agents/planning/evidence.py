@@ -66,17 +66,18 @@ def fit_kernel(agent: State, sizes: list[int], budget: float) -> tuple[Kernel, f
 
 
 @native
-def _predict_links(agent: State, chances: np.ndarray, rewards: np.ndarray) -> None:
-    for at in range(len(chances)):
-        chances[at], rewards[at], _ = predict(agent, agent.table.links[at + 1])
+def _predict_links(agent: State, rewards: np.ndarray) -> None:
+    for at in range(len(rewards)):
+        link = agent.table.links[at + 1]
+        link.chance, rewards[at], _ = predict(agent, link)
 
 
 def weigh_kernel(agent: State) -> tuple[float, float]:
     """Set both betas and each pair's surplus. Return the chance that two tries of a pair agree, and the work."""
     outlook, links = agent.outlook[0], links_of(agent)
-    counts, (chances, expected) = links["count"], np.zeros((2, len(links)))
+    counts, chances, expected = links["count"], links["chance"], np.zeros(len(links))
     tried, pairs = np.unique(_pairs(agent, links), return_inverse=True)
-    _predict_links(Packed(agent), chances, expected)
+    _predict_links(Packed(agent), expected)
     errors = links["reward"] - expected
     agent.table.surplus.ravel()[tried] = np.bincount(pairs, counts * errors)
     errors[np.abs(errors) <= ROUNDING * np.ptp(links["reward"]) + 1e-12 * np.abs(expected)] = 0

@@ -48,7 +48,7 @@ def new_plan(agent: State, factors: Factors, budget: float) -> Plan:
     index = build_index(factors, states, np.array([seen]), seen + len(mixed) + factors.states)
     visits = np.maximum(table.rows["arrivals"][:seen], table.visits[:seen].sum(axis=1))
     priorities[:seen] = np.maximum(visits - 1 + _FIRST_VISIT, 0)
-    priorities[rows_for_digits(Packed(index), mixed)] += 1 / max(len(mixed), 1)
+    priorities[rows_for_digits(Packed(index), mixed)] += agent.knobs[3] / max(len(mixed), 1)
     first = priorities[: index.used[0]].copy()
     heap, places, queued = np.zeros(rows, np.int64), np.zeros(rows, np.int64), np.count_nonzero(first)
     heap[: len(first)] = np.argsort(-first, kind="stable")

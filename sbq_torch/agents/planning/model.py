@@ -13,9 +13,10 @@ import numpy as np
 from sbq_torch.jit import inline, outline
 from sbq_torch.spaces.index import Index, find_digits, insert
 
+from .fading import LEAST_BETA
 from .guessing import find_novelty, guessed
 from .kernel.outcomes import FEWEST_SAMPLES, MOST_SAMPLES, TOO_MANY, spread_out
-from .kernel.trees import ONWARD_REWARD, STATE, predicts_allowed, reward_of, set_action
+from .kernel.trees import ONWARD_REWARD, STATE, is_over, predicts_allowed, reward_of, set_action
 from .state import HOPEFUL, SOBER, State
 
 
@@ -85,14 +86,25 @@ def _imagine(agent: State, pair: Any, context: np.ndarray, weight: float) -> int
 
 
 @inline
+def _is_new_end(agent: State, context: np.ndarray) -> bool:
+    """Whether the kernel expects an episode to end in a state in which none has."""
+    if is_over(agent.kernel, 1, context):
+        return False
+    row = _look_up(agent.table.directory, context, STATE + len(agent.imagined.digits))
+    return row < 0 or not agent.table.rows[row].ends
+
+
+@inline
 def _add_own(agent: State, pair: Any, row: int, action: int) -> float:
-    """Add a pair's own outcomes, and return the sum of their rewards."""
+    """Add a pair's own outcomes, and return the sum of their rewards. One that the kernel rules out overrules it."""
     table, at, total = agent.table, agent.table.first_link[row, action], 0.0
     while at:
         link = table.links[at]
         if not link.ended:
             values = table.values[link.next_row]
             _lead_to(agent, pair, link.next_row, float(link.count), values[SOBER], values[HOPEFUL])
+        if not link.chance and agent.outlook[0].seeking and pools(agent):
+            pair.beta = LEAST_BETA
         total, at = total + link.count * link.reward, link.same_pair
         charge(agent, 10)
     return total
@@ -101,7 +113,7 @@ def _add_own(agent: State, pair: Any, row: int, action: int) -> float:
 @inline
 def _add_pooled(agent: State, pair: Any, count: int, visits: int) -> tuple[float, float, float, float, float]:
     """Add the outcomes in `agent.spread`. Return their weight, the sum of their rewards, the risk, doubt and blur."""
-    kernel, spread, beta, agreement = agent.kernel, agent.spread, agent.outlook[0].beta, 0.0
+    kernel, spread, beta, agreement = agent.kernel, agent.spread, pair.beta, 0.0
     for branch in spread.branches[:count]:
         agreement += branch.chance**2
     # The mean squared error of Pk for a pair whose own chances are a Dirichlet draw of weight beta round it.
@@ -117,7 +129,9 @@ def _add_pooled(agent: State, pair: Any, count: int, visits: int) -> tuple[float
             ended, (reward, reward_doubt, reward_blur) = context[-1], reward_of(kernel, context)
         arrivals = 0 if ended else _imagine(agent, pair, context, weight * branch.chance)
         total += weight * branch.chance * reward
-        risk += branch.chance * branch.risk
+        risk += branch.chance * branch.risk * (agent.knobs[1] if arrivals else 1.0)
+        if ended and _is_new_end(agent, context):  # rules fitted to a few goals promise many that are none
+            risk += agent.knobs[2] * branch.chance / (1.0 + agent.outlook[0].last_states)
         doubt += branch.chance * (branch.doubt + reward_doubt + exception) / ((1.0 + visits) ** 2 * (1.0 + arrivals))
         blur += branch.chance * (branch.blur + reward_blur)
     charge(agent, count * (20 + spread.contexts.shape[1]) + 10 * (len(kernel.targets) + len(kernel.keys)))
@@ -154,6 +168,7 @@ def describe(agent: State, row: int, digits: np.ndarray, pairs: Any, first: int,
         set_action(agent.kernel, context, action)
         pair.allowed = _is_allowed(agent, row, action)
         pair.mass = pair.guessed = pair.onward[SOBER] = pair.onward[HOPEFUL] = 0.0
+        pair.beta = outlook.beta
         visits = table.visits[row, action] if row >= 0 and pair.allowed else 0
         surplus = table.surplus[row, action] if visits else 0.0
         own = _add_own(agent, pair, row, action) - surplus if visits else 0.0
@@ -168,11 +183,12 @@ def describe(agent: State, row: int, digits: np.ndarray, pairs: Any, first: int,
         # Rewards fade by a beta of their own, since either they or the moves may be the noisy part.
         correction = surplus / (visits + outlook.reward_beta) if visits else 0.0
         for view in range(2):
-            unknown = outlook.beta * (doubt if view == HOPEFUL else 0.0 if visits else risk)
+            unknown = pair.beta * (doubt if view == HOPEFUL else 0.0 if visits else risk)
             total = visits + weight + unknown
             pair.base[view] = (own + pooled + unknown * outlook.unknown[view]) / total + correction
             pair.share[view] = agent.gamma / total
         pair.base[HOPEFUL] += outlook.noise / math.sqrt(visits + 1.0 / (blur + 1.0 / (1.0 + outlook.beta)))
+        pair.pooled = weight
         pair.ending, pair.stop = (visits + weight - pair.mass) * pair.share[HOPEFUL], agent.graph.cursor[0].entries
         charge(agent, 20)
 
@@ -200,4 +216,4 @@ def store(agent: State, row: int, action: int, pair: Any) -> None:
     table.q[row, action] = choice_value(agent, pair, SOBER)
     table.hopeful_q[row, action] = choice_value(agent, pair, HOPEFUL)
     table.shares[row, action, SOBER], table.shares[row, action, HOPEFUL] = pair.share[SOBER], pair.share[HOPEFUL]
-    table.forbidden[row, action] = not pair.allowed
+    table.pooled[row, action], table.forbidden[row, action] = pair.pooled, not pair.allowed

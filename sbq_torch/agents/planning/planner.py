@@ -31,10 +31,11 @@ class Planned(NamedTuple):
 def replan(agent: State, factors: Factors, pooling: bool, optimism: float) -> Planned:
     """Update the agent's tables, outlook and schedule, and return what it must keep besides."""
     schedule, outlook, steps, work = agent.schedule[0], agent.outlook[0], agent.policy.steps[0], 0.0
-    budget = min(schedule.savings, agent.planning * (steps + 100) / 2)  # the head start must last
+    budget = min(np.inf if schedule.urgent else schedule.savings, agent.planning * (steps + 100) / 2)  # the head start must last
     if pooling:
         kernel, work = fit_kernel(agent, factors.sizes, budget / 2)
         agent = agent._replace(kernel=kernel)
+    fitting = work
     agreement, weighing = weigh_kernel(agent)
     set_outlook(agent, optimism, agreement)
 
@@ -54,7 +55,7 @@ def replan(agent: State, factors: Factors, pooling: bool, optimism: float) -> Pl
     graph, seen = plan.agent.graph, agent.table.directory.used[0]
     work += weighing + graph.cursor[0].work + 30 * graph.index.used[0] + _OVERHEAD
     schedule.savings, schedule.price = schedule.savings - work, work if enough else max(work, budget) * _DEARER
-    schedule.earliest, schedule.latest = int(steps * _SOONEST + work / agent.planning / 2), int(steps * _LATEST)
-    schedule.plans, schedule.news, schedule.due = schedule.plans + 1, 0.0, False
+    schedule.earliest, schedule.latest = int(steps * _SOONEST + (work - KNOBS[0] * fitting) / agent.planning / 2), int(steps * _LATEST)
+    schedule.plans, schedule.news, schedule.due, schedule.urgent = schedule.plans + 1, 0.0, False, False
     imagined = seen + np.flatnonzero(plan.expanded[seen : graph.index.used[0]])
     return Planned(agent.kernel, graph.index.states[imagined], graph.values[imagined])

@@ -21,21 +21,21 @@ SOBER, HOPEFUL = range(2)
 
 # A distinct transition, with its mean reward and the sum of squares round that. Link 0 is unused, so 0 ends the list of
 # a pair's links, and that of the links which lead to a state.
-LINK = record("row action next_row ended count same_pair same_next", "reward squares")
+LINK = record("row action next_row ended count same_pair same_next", "reward squares chance")
 # A state seen. `waiting` counts the arrivals that no step has yet left from. `samples` is the number with which its
 # values were worked out, or 0 if they are out of date.
-ROW = record("first_in arrivals waiting starts samples has_mask")
+ROW = record("first_in arrivals ends waiting starts samples has_mask")
 # When to plan: see `planner.py`. `news` is how much has been learned since the last plan.
-SCHEDULE = record("plans earliest latest due", "savings price news fit_cost")
+SCHEDULE = record("plans earliest latest urgent due", "savings price news fit_cost")
 # What holds for all pairs: see `outlook.py`, `fading.py` and `guessing.py`.
 OUTLOOK = record(
-    "seeking",
-    "beta reward_beta lowest_reward highest_reward scale noise promising restart caution",
+    "seeking last_states",
+    "beta reward_beta lowest_reward highest_reward scale noise promising restart caution agreement",
     "unknown tolerance guess_level",
 )
 # A pair, as Q = base + share * onward, where `onward` sums weight * V(next) over the graph's entries up to `stop`.
 # `mass` sums those weights, `guessed` those whose V is a guess, and `ending` is the share of a restart's value.
-PAIR = record("stop allowed", "mass guessed ending", "base share onward")
+PAIR = record("stop allowed", "mass guessed ending beta pooled", "base share onward")
 CURSOR = record("expanded entries", "work")
 
 
@@ -48,6 +48,7 @@ class Table(NamedTuple):
     q: np.ndarray
     hopeful_q: np.ndarray
     shares: np.ndarray  # [rows, actions, views]
+    pooled: np.ndarray  # by pair: the weight of the kernel's outcomes, beside its own visits
     visits: np.ndarray
     forbidden: np.ndarray
     surplus: np.ndarray  # by pair: the sum of its rewards, less what the kernel expects of them

@@ -95,6 +95,7 @@ def _guess_the_rest(plan: Plan, sweeping: Sweeping) -> None:
         sober, hopeful = graph.values[row, SOBER] - level[SOBER], graph.values[row, HOPEFUL] - level[HOPEFUL]
         squares += improve_guess(guess, graph.index.states[row], sober, hopeful) ** 2
     outlook.caution = math.sqrt(squares * stride / len(rows))
+    level[SOBER] -= plan.agent.knobs[4] * outlook.agreement * outlook.caution
     for row in range(graph.index.used[0]):
         if not plan.expanded[row]:
             found = guessed(guess, graph.index.states[row])
