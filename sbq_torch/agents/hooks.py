@@ -43,6 +43,10 @@ class Hooks(Configured):
         """Matrices to log as pictures, by TensorBoard tag."""
         return {}
 
+    def labelled_maps(self, factor_names: list[str]) -> dict[str, tuple[torch.Tensor, list[str], list[str]]]:
+        """Like `heat_maps`, with the names of each matrix's rows and columns."""
+        return {}
+
     def evaluates_in_batches(self) -> bool:
         """Whether to evaluate through `predict` on many episodes at once, rather than through `act` on each."""
         return False

@@ -1,7 +1,8 @@
 """Value and policy maps for TensorBoard. They are drawn with Pillow, which takes milliseconds."""
 
 import functools
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from sbq_torch.tasks.protocols import GridView
 
 _CELL, _MARGIN, _TITLE = 22, 8, 18
+_MOST_CELLS, _LONGEST_LABEL = 64, 60
 _WALL = (70, 70, 70)
 _BLUE, _WHITE, _RED = np.array([(40, 100, 190), (250, 250, 250), (205, 55, 45)])
 
@@ -55,16 +57,26 @@ def _arrow(pen: ImageDraw.ImageDraw, x: int, y: int, direction: tuple[int, int] 
     pen.polygon([(x + 6 * right, y + 6 * down), *wings], "black")
 
 
-def heat_map(matrix: Any) -> Image.Image:
-    """Draw up to 64 rows and columns of a matrix of values in [-1, 1], with their indices."""
-    values = matrix.cpu().double().numpy()[:64, :64]
-    image = Image.new("RGB", ((values.shape[1] + 1) * _CELL, (values.shape[0] + 1) * _CELL), "white")
+def heat_map(matrix: Any, rows: Sequence[str] = (), columns: Sequence[str] = ()) -> Image.Image:
+    """Draw a matrix of values in [-1, 1], or a corner of a large one. Rows and columns without names get numbers."""
+    values = matrix.cpu().double().numpy()[:_MOST_CELLS, :_MOST_CELLS]
+    left, top = (
+        _labels(names or range(count), count) for names, count in zip((rows, columns), values.shape, strict=True)
+    )
+    image = Image.new("RGB", (left.width + top.height, top.width + left.height), "white")
+    image.paste(left, (0, top.width))
+    image.paste(top.transpose(Image.Transpose.ROTATE_90), (left.width, 0))
     pen = ImageDraw.Draw(image)
     for (row, column), value in np.ndenumerate(values):
-        x, y = (column + 1) * _CELL, (row + 1) * _CELL
+        x, y = left.width + column * _CELL, top.width + row * _CELL
         pen.rectangle((x, y, x + _CELL - 1, y + _CELL - 1), _colour(value, 1.0), (225, 225, 225))
-    for row in range(values.shape[0]):
-        pen.text((_CELL // 2, (row + 1.5) * _CELL), str(row), "black", font(), "mm")
-    for column in range(values.shape[1]):
-        pen.text(((column + 1.5) * _CELL, _CELL // 2), str(column), "black", font(), "mm")
+    return image
+
+
+def _labels(names: Sequence[Any], count: int) -> Image.Image:
+    texts = [textwrap.shorten(str(name), _LONGEST_LABEL, placeholder="...") for name in names[:count]]
+    width = int(max(map(font().getlength, texts), default=0)) + _MARGIN
+    image = Image.new("RGB", (width, count * _CELL), "white")
+    for row, text in enumerate(texts):
+        ImageDraw.Draw(image).text((_MARGIN // 2, (row + 0.5) * _CELL), text, "black", font(), "lm")
     return image

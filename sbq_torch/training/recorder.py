@@ -15,7 +15,7 @@ from sbq_torch.tasks.protocols import HasGridView
 from .events import EventLog
 from .pictures import heat_map, value_maps
 from .policy_picture import policy_picture
-from .policy_table import Chosen, policy_table
+from .policy_table import Chosen, factor_names, policy_table
 
 
 class Recorder:
@@ -73,6 +73,8 @@ class Recorder:
                 self._events.picture(step, "maps/values", value_maps(view, parts))
             for tag, matrix in agent.heat_maps().items():
                 self._events.picture(step, tag, heat_map(matrix))
+            for tag, labelled in agent.labelled_maps(factor_names(env)).items():
+                self._events.picture(step, tag, heat_map(*labelled))
             if table := policy_table(agent, env):
                 self._events.picture(step, "maps/policy", policy_picture(table, self._factors))
                 if final:

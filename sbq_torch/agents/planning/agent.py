@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import Space
 
 from sbq_torch.agents import early
@@ -17,7 +18,7 @@ from .dependencies import Dependencies, dependencies_of
 from .guessing import guess_parts
 from .kernel.joining import no_kernel
 from .kernel.outcomes import new_spread
-from .kernel.trees import KNOBS, Kernel
+from .kernel.trees import Kernel
 from .planner import HEAD_START, Planned, replan
 from .records import as_records, as_words, words
 from .rule import RULES
@@ -51,7 +52,9 @@ class PrioritizedSweeping(Tables):
                 f"{type(self).__name__} pools over at most {MAX_POOLED_FACTORS} factors, not {self.axes.size:,}; "
                 "encode them in fewer, or pass pooling=False"
             )
-        for name, dtype in dict(q=float, hopeful_q=float, surplus=float, pooled=float, visits=np.int64, forbidden=bool).items():
+        for name, dtype in dict(
+            q=float, hopeful_q=float, surplus=float, pooled=float, visits=np.int64, forbidden=bool
+        ).items():
             self.add_table(name, dtype=dtype)
         self.add_table("first_link", dtype=np.int32)
         for name, columns in dict(shares=2 * self.actions.count, state_values=2, priorities=1).items():
@@ -101,7 +104,20 @@ class PrioritizedSweeping(Tables):
             values=arrays["state_values"],
             shares=arrays["shares"].reshape(-1, count, 2),
             links=as_records(arrays["links"], LINK),
-            **{name: arrays[name] for name in "health q hopeful_q pooled visits forbidden surplus first_link link_count".split()},
+            **{
+                name: arrays[name]
+                for name in [
+                    "health",
+                    "q",
+                    "hopeful_q",
+                    "pooled",
+                    "visits",
+                    "forbidden",
+                    "surplus",
+                    "first_link",
+                    "link_count",
+                ]
+            },
         )
         no_entries = np.zeros(0, np.int32), np.zeros(0)
         return State(
@@ -119,7 +135,6 @@ class PrioritizedSweeping(Tables):
             float(self.gamma),
             float(self.planning),
             float(self.greedy_share),
-            KNOBS,
         )
 
     def attend(self) -> None:
@@ -164,3 +179,9 @@ class PlanningSBQ(PrioritizedSweeping):
             raise InputError(f"names needs one for each of {self.axes.size} factors, not {len(names)}")
         self._follow_buffers()
         return dependencies_of(self._kernel(), names)
+
+    def labelled_maps(self, factor_names: list[str]) -> dict[str, tuple[torch.Tensor, list[str], list[str]]]:
+        found = self.dependencies(factor_names)
+        return (
+            {"kernel/dependencies": (torch.from_numpy(found.table), found.rows, found.columns)} if self.pooling else {}
+        )

@@ -88,12 +88,11 @@ def count(agent: State, row: int, action: int, reward: float, next_row: int, end
 
     link.chance, expected, doubt = predict(agent, link)
     table.surplus[row, action] += reward - expected
-    agent.schedule[0].news += 1.0 if _is_surprise(agent, link, reward, expected) else doubt * (link.count == 1)
+    schedule, outlook = agent.schedule[0], agent.outlook[0]
+    schedule.news += 1.0 if _is_surprise(agent, link, reward, expected) else doubt * (link.count == 1)
+    schedule.urgent |= reward - outlook.highest_reward > outlook.highest_reward - outlook.lowest_reward
 
-    outlook = agent.outlook[0]
-    agent.schedule[0].urgent |= reward > 2 * outlook.highest_reward - outlook.lowest_reward
     about.starts += not about.waiting  # a state that is left without having been reached began an episode
     about.waiting, table.forbidden[row, action] = max(about.waiting - 1, 0), False
-    table.rows[next_row].ends += ended
     if not ended:
         _arrive(agent, next_row)

@@ -52,6 +52,8 @@ def dependencies_of(kernel: Kernel, names: Sequence[str]) -> Dependencies:
             table[-1 if at - count == ALLOWED else -2, read] = True
         for place in range(target.place, target.place + target.width):
             table[place - first_next, [*read, kernel.places[place].reference, kernel.places[place].inflow]] = True
-    table[np.ix_(table[:, PICKED], [ACTION, *kernel.picks])] = True
+    table[:, [ACTION, *kernel.picks]] |= table[:, [PICKED]]
     shown = len(rows) - (not count or kernel.targets[ALLOWED].root == NONE)
-    return Dependencies(rows[:shown], ["action", *names, *after], table[:shown, [ACTION, *range(STATE, STATE + 2 * len(names))]])
+    return Dependencies(
+        rows[:shown], ["action", *names, *after], table[:shown, [ACTION, *range(STATE, STATE + 2 * len(names))]]
+    )

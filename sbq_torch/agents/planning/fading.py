@@ -21,7 +21,9 @@ def beta_of(pairs: np.ndarray, counts: np.ndarray, chances: np.ndarray) -> float
         return LEAST_BETA
     betas, visits = _BETAS[:, None], visits[np.unique(pairs[kept])]
     priors = betas * np.maximum(chances[kept], _UNEXPECTED)
-    evidence = (gammaln(counts[kept] + priors) - gammaln(priors)).sum(1) - (gammaln(visits + betas) - gammaln(betas)).sum(1)
+    evidence = (gammaln(counts[kept] + priors) - gammaln(priors)).sum(1) - (
+        gammaln(visits + betas) - gammaln(betas)
+    ).sum(1)
     return float(_BETAS[evidence >= evidence.max() - sees_noise][-1])
 
 

@@ -34,7 +34,11 @@ class Plan(NamedTuple):
 
 def new_plan(agent: State, factors: Factors, budget: float) -> Plan:
     """It has room for all that the budget could write. Memory that is never written costs nothing."""
-    table, (seen, links), width = agent.table, (agent.table.directory.used[0], agent.table.link_count[0]), len(factors.sizes)
+    table, (seen, links), width = (
+        agent.table,
+        (agent.table.directory.used[0], agent.table.link_count[0]),
+        len(factors.sizes),
+    )
     actions, starts = table.q.shape[1], np.flatnonzero(table.rows["starts"][:seen])
     # Episodes may also begin in mixtures of the starts seen, which no transition need lead to.
     draws = np.random.default_rng(agent.schedule[0].plans).integers(len(starts), size=(_MIXED_STARTS, width))
@@ -48,7 +52,7 @@ def new_plan(agent: State, factors: Factors, budget: float) -> Plan:
     index = build_index(factors, states, np.array([seen]), seen + len(mixed) + factors.states)
     visits = np.maximum(table.rows["arrivals"][:seen], table.visits[:seen].sum(axis=1))
     priorities[:seen] = np.maximum(visits - 1 + _FIRST_VISIT, 0)
-    priorities[rows_for_digits(Packed(index), mixed)] += agent.knobs[3] / max(len(mixed), 1)
+    priorities[rows_for_digits(Packed(index), mixed)] += 1 / max(len(mixed), 1)
     first = priorities[: index.used[0]].copy()
     heap, places, queued = np.zeros(rows, np.int64), np.zeros(rows, np.int64), np.count_nonzero(first)
     heap[: len(first)] = np.argsort(-first, kind="stable")
@@ -87,12 +91,14 @@ def sum_onward(graph: Graph, pair: Any, first: int) -> None:
 
 
 @inline
-def has_room(plan: Plan) -> bool:
-    graph, actions = plan.agent.graph, plan.agent.table.q.shape[1]
-    cursor, most = graph.cursor[0], 2 * MOST_SAMPLES * actions * pools(plan.agent)
-    fits = cursor.entries + most + plan.agent.table.link_count[0] <= len(graph.weights)
-    fits &= graph.index.used[0] + most <= len(graph.values) or graph.index.row_limit >= len(graph.values)
-    return fits and cursor.expanded < len(plan.order)
+def has_room(plan: Plan, share: float) -> bool:
+    """Whether one more state can be expanded within this share of the graph's arrays."""
+    graph, table = plan.agent.graph, plan.agent.table
+    cursor, most, seen = graph.cursor[0], 2 * MOST_SAMPLES * table.q.shape[1] * pools(plan.agent), len(plan.visits)
+    fits = cursor.entries + most + table.link_count[0] <= share * len(graph.weights)
+    holds_all_states = graph.directory.row_limit >= len(graph.values)
+    fits &= holds_all_states or graph.directory.used[0] - seen + most <= share * (len(graph.values) - seen)
+    return fits and cursor.expanded < share * len(plan.order)
 
 
 @inline
@@ -105,14 +111,16 @@ def _best_action(agent: State, pairs: Any) -> int:
 
 
 @outline
-def expand(plan: Plan, budget: float) -> None:
+def expand(plan: Plan, budget: float, share: float) -> None:
     """A model without a kernel is no larger than the counts, and is written out whole."""
     agent, graph, queue, cursor = plan.agent, plan.agent.graph, plan.queue, plan.agent.graph.cursor[0]
-    while queue.size[0] and has_room(plan) and (cursor.work < budget or not pools(agent)):
+    while queue.size[0] and (
+        not pools(agent) or (has_room(plan, share if cursor.expanded else 1.0) and cursor.work < budget)
+    ):
         row, (pairs, entry) = pop(queue), pairs_at(plan, cursor.expanded)
         known = row if row < agent.table.directory.used[0] else -1
         plan.order[cursor.expanded], plan.expanded[row], cursor.expanded = row, True, cursor.expanded + 1
-        describe(agent, known, graph.index.states[row], pairs, 0, len(pairs), samples_for(agent, known))
+        describe(agent, known, graph.directory.states[row], pairs, 0, len(pairs), samples_for(agent, known))
         best = _best_action(agent, pairs)
         for action, pair in enumerate(pairs):
             flow = queue.priorities[row] * pair.share[SOBER] * (1.0 if action == best else _DETOUR)
@@ -133,7 +141,7 @@ def expand(plan: Plan, budget: float) -> None:
 def reorder(plan: Plan) -> None:
     """Queue the states not yet expanded by how often the present policy would soon meet them, or just miss them."""
     graph, queue, count = plan.agent.graph, plan.queue, plan.agent.graph.cursor[0].expanded
-    rows, now, later, best = graph.index.used[0], plan.flows[0], plan.flows[1], plan.flows[2]
+    rows, now, later, best = graph.directory.used[0], plan.flows[0], plan.flows[1], plan.flows[2]
     for row in range(rows):
         now[row], queue.places[row] = plan.visits[row] if row < len(plan.visits) else 0.0, 0
     for position in range(count):
@@ -146,7 +154,9 @@ def reorder(plan: Plan) -> None:
             for action, pair in enumerate(pairs):
                 taken = 1.0 if action == best[position] else _DETOUR * (step == _FLOW_STEPS - 1)
                 for at in range(entry, pair.stop if taken else entry):
-                    later[graph.next_rows[at]] += taken * now[plan.order[position]] * pair.share[SOBER] * graph.weights[at]
+                    later[graph.next_rows[at]] += (
+                        taken * now[plan.order[position]] * pair.share[SOBER] * graph.weights[at]
+                    )
                 entry = pair.stop
         now, later = later, now
     queue.size[0] = 0

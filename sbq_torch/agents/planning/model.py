@@ -16,8 +16,10 @@ from sbq_torch.spaces.index import Index, find_digits, insert
 from .fading import LEAST_BETA
 from .guessing import find_novelty, guessed
 from .kernel.outcomes import FEWEST_SAMPLES, MOST_SAMPLES, TOO_MANY, spread_out
-from .kernel.trees import ONWARD_REWARD, STATE, is_over, predicts_allowed, reward_of, set_action
+from .kernel.trees import ONWARD_REWARD, STATE, predicts_allowed, reward_of, set_action
 from .state import HOPEFUL, SOBER, State
+
+_FAMILIAR = 0.1  # of the risk: a wrong rule, such as one that misses a wall, seldom leads to a state that is real
 
 
 @inline
@@ -71,27 +73,18 @@ def _lead_to(agent: State, pair: Any, row: int, weight: float, sober: float, hop
 def _imagine(agent: State, pair: Any, context: np.ndarray, weight: float) -> int:
     """Lead to the next state of a context. Return the number of times that it has really been reached."""
     graph, table, start = agent.graph, agent.table, STATE + len(agent.imagined.digits)
-    row = _look_up(graph.index, context, start)
+    row = _look_up(graph.directory, context, start)
     if row >= 0:
         sober, hopeful = graph.values[row, SOBER], graph.values[row, HOPEFUL]
         is_guess = not (graph.recording or table.rows[row].samples)
     else:
         sober, hopeful, is_guess = unseen_values(agent, context, start)
         if graph.recording:
-            row = insert(graph.index, row)
+            row = insert(graph.directory, row)
             graph.values[row, SOBER], graph.values[row, HOPEFUL] = sober, hopeful
     _lead_to(agent, pair, row, weight, sober, hopeful)
     pair.guessed += weight * is_guess
     return table.rows[row].arrivals if 0 <= row < table.directory.used[0] else 0
-
-
-@inline
-def _is_new_end(agent: State, context: np.ndarray) -> bool:
-    """Whether the kernel expects an episode to end in a state in which none has."""
-    if is_over(agent.kernel, 1, context):
-        return False
-    row = _look_up(agent.table.directory, context, STATE + len(agent.imagined.digits))
-    return row < 0 or not agent.table.rows[row].ends
 
 
 @inline
@@ -118,7 +111,7 @@ def _add_pooled(agent: State, pair: Any, count: int, visits: int) -> tuple[float
         agreement += branch.chance**2
     # The mean squared error of Pk for a pair whose own chances are a Dirichlet draw of weight beta round it.
     scatter = max(1.0 - agreement, 0.0) / (1.0 + beta)
-    # However sure the kernel is, the next transition may be the first exception, above all where little has been tried.
+    # However sure the kernel is, the next transition may be the first exception, and that may be the goal.
     exception = agent.outlook[0].seeking / (1.0 + agent.table.link_count[0])
     weight, total, blur = beta * (1.0 - scatter), 0.0, 0.0
     risk, doubt = scatter * max(1.0 - beta, 0.0), scatter + exception / (1.0 + visits)
@@ -129,9 +122,7 @@ def _add_pooled(agent: State, pair: Any, count: int, visits: int) -> tuple[float
             ended, (reward, reward_doubt, reward_blur) = context[-1], reward_of(kernel, context)
         arrivals = 0 if ended else _imagine(agent, pair, context, weight * branch.chance)
         total += weight * branch.chance * reward
-        risk += branch.chance * branch.risk * (agent.knobs[1] if arrivals else 1.0)
-        if ended and _is_new_end(agent, context):  # rules fitted to a few goals promise many that are none
-            risk += agent.knobs[2] * branch.chance / (1.0 + agent.outlook[0].last_states)
+        risk += branch.chance * branch.risk * (_FAMILIAR if arrivals else 1.0)
         doubt += branch.chance * (branch.doubt + reward_doubt + exception) / ((1.0 + visits) ** 2 * (1.0 + arrivals))
         blur += branch.chance * (branch.blur + reward_blur)
     charge(agent, count * (20 + spread.contexts.shape[1]) + 10 * (len(kernel.targets) + len(kernel.keys)))

@@ -33,7 +33,6 @@ def set_outlook(agent: State, optimism: float, agreement: float) -> None:
     if not ended.all():
         typical = np.quantile(prospects[~ended], 0.5, weights=links["count"][~ended], method="inverted_cdf")
 
-    outlook.last_states = len(np.unique(links["next_row"][ended]))
     outlook.agreement = agreement
     outlook.seeking = _is_seeking(links, agreement)
     scale = np.ptp(prospects) if outlook.seeking else max(best - typical, np.ptp(rewards) * horizon**0.5)

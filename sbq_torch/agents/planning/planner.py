@@ -10,7 +10,7 @@ from sbq_torch.spaces.factors import Factors
 from .evidence import fit_kernel, weigh_kernel
 from .fading import LEAST_BETA
 from .graph import new_plan
-from .kernel.trees import KNOBS, Kernel
+from .kernel.trees import Kernel
 from .outlook import horizon_of, set_outlook
 from .state import HOPEFUL, SOBER, State, links_of
 from .sweeps import TOTALS, Sweeping, make_plan
@@ -30,16 +30,16 @@ class Planned(NamedTuple):
 
 def replan(agent: State, factors: Factors, pooling: bool, optimism: float) -> Planned:
     """Update the agent's tables, outlook and schedule, and return what it must keep besides."""
-    schedule, outlook, steps, work = agent.schedule[0], agent.outlook[0], agent.policy.steps[0], 0.0
-    budget = min(np.inf if schedule.urgent else schedule.savings, agent.planning * (steps + 100) / 2)  # the head start must last
+    schedule, outlook, steps, fitting = agent.schedule[0], agent.outlook[0], agent.policy.steps[0], 0.0
+    budget = agent.planning * (steps + 100) / 2  # so that the head start lasts
+    budget = budget if schedule.urgent else min(budget, schedule.savings)
     if pooling:
-        kernel, work = fit_kernel(agent, factors.sizes, budget / 2)
+        kernel, fitting = fit_kernel(agent, factors.sizes, budget / 2)
         agent = agent._replace(kernel=kernel)
-    fitting = work
-    agreement, weighing = weigh_kernel(agent)
+    agreement, work = weigh_kernel(agent)
     set_outlook(agent, optimism, agreement)
 
-    left, ends = max(budget - work - weighing, budget / 2), links_of(agent)["ended"].any()
+    left, ends = max(budget - fitting - work, budget / 2), links_of(agent)["ended"].any()
     plan = new_plan(agent, factors, left)
     sweeping = Sweeping(
         left,
@@ -53,9 +53,10 @@ def replan(agent: State, factors: Factors, pooling: bool, optimism: float) -> Pl
         part[:] = 0
 
     graph, seen = plan.agent.graph, agent.table.directory.used[0]
-    work += weighing + graph.cursor[0].work + 30 * graph.index.used[0] + _OVERHEAD
+    work += graph.cursor[0].work + 30 * graph.directory.used[0] + _OVERHEAD
+    schedule.earliest, schedule.latest = int(steps * _SOONEST + work / agent.planning / 2), int(steps * _LATEST)
+    work += fitting
     schedule.savings, schedule.price = schedule.savings - work, work if enough else max(work, budget) * _DEARER
-    schedule.earliest, schedule.latest = int(steps * _SOONEST + (work - KNOBS[0] * fitting) / agent.planning / 2), int(steps * _LATEST)
     schedule.plans, schedule.news, schedule.due, schedule.urgent = schedule.plans + 1, 0.0, False, False
-    imagined = seen + np.flatnonzero(plan.expanded[seen : graph.index.used[0]])
-    return Planned(agent.kernel, graph.index.states[imagined], graph.values[imagined])
+    imagined = seen + np.flatnonzero(plan.expanded[seen : graph.directory.used[0]])
+    return Planned(agent.kernel, graph.directory.states[imagined], graph.values[imagined])

@@ -42,7 +42,10 @@ def _settle(agent: State, row: int) -> None:
     while at:
         link = table.links[at]
         if table.rows[link.row].samples and not table.forbidden[link.row, link.action]:
-            shares, weight = table.shares[link.row, link.action], link.count + table.pooled[link.row, link.action] * link.chance
+            shares, weight = (
+                table.shares[link.row, link.action],
+                link.count + table.pooled[link.row, link.action] * link.chance,
+            )
             table.q[link.row, link.action] += weight * shares[SOBER] * sober
             table.hopeful_q[link.row, link.action] += weight * shares[HOPEFUL] * hopeful
             raise_priority(agent.queue, link.row, weight * shares[SOBER] * urgency, 1.0)
@@ -82,7 +85,7 @@ def update(agent: State, obs: np.ndarray, action: int, reward: float, next_obs: 
     schedule.savings += max(agent.planning - cursor.work, _QUEUE_SHARE * agent.planning)
     wanted = schedule.news >= 1.0 or steps >= schedule.latest
     schedule.due = wanted and steps >= schedule.earliest and schedule.savings >= schedule.price
-    schedule.due |= schedule.urgent and schedule.savings > 0 and agent.knobs[6] > 0
+    schedule.due |= schedule.urgent and schedule.savings > 0
     has_room = table.directory.used[0] <= table.directory.row_limit and table.link_count[0] + 1 < len(table.links)
     sampled = sample(agent, obs, action, reward, next_obs, terminated)
     return health.record(table.health, reward, error) and has_room and sampled and not schedule.due

@@ -19,22 +19,24 @@ from .records import record
 
 SOBER, HOPEFUL = range(2)
 
-# A distinct transition, with its mean reward and the sum of squares round that. Link 0 is unused, so 0 ends the list of
-# a pair's links, and that of the links which lead to a state.
+# A distinct transition, with its mean reward, the sum of squares round that, and its chance under the kernel. Link 0 is
+# unused, so 0 ends the list of a pair's links, and that of the links which lead to a state.
 LINK = record("row action next_row ended count same_pair same_next", "reward squares chance")
 # A state seen. `waiting` counts the arrivals that no step has yet left from. `samples` is the number with which its
 # values were worked out, or 0 if they are out of date.
-ROW = record("first_in arrivals ends waiting starts samples has_mask")
-# When to plan: see `planner.py`. `news` is how much has been learned since the last plan.
+ROW = record("first_in arrivals waiting starts samples has_mask")
+# When to plan: see `planner.py`. `news` is how much has been learned since the last plan, and it is `urgent` after a
+# reward far above all before it.
 SCHEDULE = record("plans earliest latest urgent due", "savings price news fit_cost")
 # What holds for all pairs: see `outlook.py`, `fading.py` and `guessing.py`.
 OUTLOOK = record(
-    "seeking last_states",
+    "seeking",
     "beta reward_beta lowest_reward highest_reward scale noise promising restart caution agreement",
     "unknown tolerance guess_level",
 )
 # A pair, as Q = base + share * onward, where `onward` sums weight * V(next) over the graph's entries up to `stop`.
 # `mass` sums those weights, `guessed` those whose V is a guess, and `ending` is the share of a restart's value.
+# `pooled` is the weight of the kernel's outcomes: `beta`, less what is held back for the unknown.
 PAIR = record("stop allowed", "mass guessed ending beta pooled", "base share onward")
 CURSOR = record("expanded entries", "work")
 
@@ -79,7 +81,7 @@ class Graph(NamedTuple):
     """The model written out for sweeps, while a plan is made. Between plans it is a view of the states seen."""
 
     recording: bool
-    index: Index  # of states; those seen come first, and keep their rows
+    directory: Index  # states that have been seen come first, and keep their rows
     values: np.ndarray
     pairs: Any  # those of the states expanded, in order; between plans, scratch for one state
     next_rows: np.ndarray  # by entry
@@ -102,7 +104,6 @@ class State(NamedTuple):
     gamma: float
     planning: float
     greedy_share: float
-    knobs: np.ndarray
 
 
 def links_of(agent: State) -> Any:

@@ -15,6 +15,7 @@ from .state import HOPEFUL, SOBER
 
 _ROUNDS = 3
 _GUESS_ROWS = 30_000
+_LUCKIEST = 3  # standard errors
 _DAMPING = 0.9  # so that the values of a periodic task settle too
 # A sweep's figures in one view. `change` and `leak` are weighted means; a leak is what a value loses of a rise in all.
 TOTALS = record("", "change leak largest lowest highest")
@@ -72,14 +73,14 @@ def _sweep(plan: Plan, sweeping: Sweeping, backwards: bool) -> None:
 def _level(plan: Plan, view: int, totals: Any) -> None:
     """Where nothing ends, the level of the values would take hundreds of sweeps to settle. Move it there at once."""
     graph, rise = plan.agent.graph, totals.change / totals.leak if totals.leak > 1e-9 else 0.0
-    for row in range(graph.index.used[0]):
+    for row in range(graph.directory.used[0]):
         change = plan.backed_up[row, view] - graph.values[row, view] - rise * totals.leak if plan.expanded[row] else 0.0
         graph.values[row, view] += rise + _DAMPING * change
     for values in plan.agent.imagined_values:
         values[view] += rise
     plan.agent.outlook[0].guess_level[view] += rise
     totals.lowest, totals.highest = totals.lowest + rise, totals.highest + rise
-    charge(plan.agent, graph.index.used[0])
+    charge(plan.agent, graph.directory.used[0])
 
 
 @outline
@@ -93,15 +94,16 @@ def _guess_the_rest(plan: Plan, sweeping: Sweeping) -> None:
             level[view] += graph.values[row, view] / len(rows)
     for row in rows[::-stride]:
         sober, hopeful = graph.values[row, SOBER] - level[SOBER], graph.values[row, HOPEFUL] - level[HOPEFUL]
-        squares += improve_guess(guess, graph.index.states[row], sober, hopeful) ** 2
+        squares += improve_guess(guess, graph.directory.states[row], sober, hopeful) ** 2
     outlook.caution = math.sqrt(squares * stride / len(rows))
-    level[SOBER] -= plan.agent.knobs[4] * outlook.agreement * outlook.caution
-    for row in range(graph.index.used[0]):
+    # A choice among certain outcomes falls on the luckiest guess. Noise averages the luck out.
+    level[SOBER] -= _LUCKIEST * outlook.agreement * outlook.caution
+    for row in range(graph.directory.used[0]):
         if not plan.expanded[row]:
-            found = guessed(guess, graph.index.states[row])
+            found = guessed(guess, graph.directory.states[row])
             for view, totals in enumerate(sweeping.totals):
                 graph.values[row, view] = min(max(level[view] + found[view], totals.lowest), totals.highest)
-    charge(plan.agent, 1.5 * len(guess.parts) * (2 * len(rows) // stride + graph.index.used[0] - len(rows)))
+    charge(plan.agent, 1.5 * len(guess.parts) * (2 * len(rows) // stride + graph.directory.used[0] - len(rows)))
 
 
 @outline
@@ -149,11 +151,13 @@ def make_plan(plan: Plan, sweeping: Sweeping) -> bool:
     What is worth expanding depends on the values, and they on what has been expanded, so the two take turns.
     """
     graph, cursor, rounds = plan.agent.graph, plan.agent.graph.cursor[0], _ROUNDS
-    for row in range(plan.agent.table.directory.used[0], graph.index.used[0]):
-        graph.values[row, SOBER], graph.values[row, HOPEFUL], _ = unseen_values(plan.agent, graph.index.states[row], 0)
+    for row in range(plan.agent.table.directory.used[0], graph.directory.used[0]):
+        graph.values[row, SOBER], graph.values[row, HOPEFUL], _ = unseen_values(
+            plan.agent, graph.directory.states[row], 0
+        )
     while True:
-        expand(plan, cursor.work + (sweeping.budget - cursor.work) / (2 * rounds))
-        rounds = rounds if plan.queue.size[0] and has_room(plan) else 1
+        expand(plan, cursor.work + (sweeping.budget - cursor.work) / (2 * rounds), 1 - (rounds - 1) / (_ROUNDS + 1))
+        rounds = rounds if plan.queue.size[0] and has_room(plan, 1.0) else 1
         settled = _solve(plan, sweeping, cursor.work + (sweeping.budget - cursor.work) / (2 * rounds - 1))
         rounds -= 1
         if not rounds:

@@ -2,22 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import Space
 
 from sbq_torch.agents import early, health
 from sbq_torch.agents.hooks import draw_initial_value
 from sbq_torch.agents.level import level_of, steady_level, value_of_level
-from sbq_torch.errors import InputError, flag, number
-from sbq_torch.jit import Packed, inline, native
+from sbq_torch.errors import flag, number
+from sbq_torch.jit import inline, native
 from sbq_torch.schedules import Rate, Schedule, as_schedule, by_visits, linear
 from sbq_torch.settings.declared import Setting
 from sbq_torch.spaces.axes import within
-from sbq_torch.spaces.index import find_rows
 
 from .greedy import tabular_rules
 from .table import State, Table, appraise, count_visit, q_values

@@ -69,7 +69,9 @@ def _stepwise(products: np.ndarray, noise: float, total: float, count: float, mo
     return np.where(chosen, products[-1, :-1], 0.0), steps
 
 
-def additive_terms(sample: Sample, columns: list[Difference], values: np.ndarray, trust: np.ndarray, leaves: np.ndarray, most: int) -> Any:
+def additive_terms(
+    sample: Sample, columns: list[Difference], values: np.ndarray, trust: np.ndarray, leaves: np.ndarray, most: int
+) -> Any:
     """The terms that best explain how the rewards differ within leaves. `trust` weights the rows."""
     plus, minus, lowest, shift, levels = sample.tests[sample.places(columns)].T
     listed = np.where((levels > 2) & (levels <= _MOST_LEVELS), levels, 0)
@@ -79,18 +81,30 @@ def additive_terms(sample: Sample, columns: list[Difference], values: np.ndarray
     written = np.zeros((size, size)), np.zeros((leaves.max() + 1, size))
     scratch = np.zeros(2 * len(columns) + 1, np.int64), np.zeros(2 * len(columns) + 1)
     first_level = np.where(listed, ends - listed, -1)
-    _accumulate(Packed(_Design(sample.codes, sample.places(columns), first_level, counts, rewards, leaves, *written, *scratch)))
+    _accumulate(
+        Packed(_Design(sample.codes, sample.places(columns), first_level, counts, rewards, leaves, *written, *scratch))
+    )
     products, sums = written
-    products = products + np.tril(products, -1).T - sums.T @ (sums / np.maximum(np.bincount(leaves, counts), 1e-300)[:, None])
+    products = (
+        products + np.tril(products, -1).T - sums.T @ (sums / np.maximum(np.bincount(leaves, counts), 1e-300)[:, None])
+    )
     weights, steps = _stepwise(products, trust @ values[:, 1], counts @ rewards**2, sample.counts.sum(), most)
     sample.work += 100_000 + len(counts) * len(columns) ** 2 + (steps + 2) * (20_000 + size**2)
 
-    terms, column = np.zeros(size - 1, TERM), np.append(np.arange(len(columns)), np.repeat(np.arange(len(columns)), listed))
+    terms, column = (
+        np.zeros(size - 1, TERM),
+        np.append(np.arange(len(columns)), np.repeat(np.arange(len(columns)), listed)),
+    )
     terms["plus"], terms["minus"], terms["linear"] = plus[column], minus[column], np.arange(size - 1) < len(columns)
-    terms["level"], terms["weight"] = lowest[column] + np.arange(size - 1) - first_level[column], weights / 2.0 ** shift[column]
+    terms["level"], terms["weight"] = (
+        lowest[column] + np.arange(size - 1) - first_level[column],
+        weights / 2.0 ** shift[column],
+    )
     return terms[weights != 0]
 
 
 def sum_of_terms(sample: Sample, terms: Any) -> np.ndarray:
     values = sample.contexts[terms["plus"]] - sample.contexts[terms["minus"]]
-    return (terms["weight"][:, None] * np.where(terms["linear"][:, None], values, values == terms["level"][:, None])).sum(0)
+    return (
+        terms["weight"][:, None] * np.where(terms["linear"][:, None], values, values == terms["level"][:, None])
+    ).sum(0)

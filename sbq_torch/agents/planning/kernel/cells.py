@@ -57,7 +57,9 @@ def keys_of(sample: Sample, differences: list[Difference]) -> np.ndarray:
     return keys
 
 
-def fewest_columns(sample: Sample, choices: list[Difference], values: np.ndarray, negligible: float) -> list[Difference]:
+def fewest_columns(
+    sample: Sample, choices: list[Difference], values: np.ndarray, negligible: float
+) -> list[Difference]:
     """For a target without noise: drop the choices in order, for as long as no cell then holds two values.
 
     Two factors, such as a position and a goal, are then replaced by their difference where that is enough.
@@ -108,9 +110,11 @@ def _gains(draws: _Draws, betas: np.ndarray, gains: np.ndarray) -> None:
 
 def class_gains(sample: Sample, classes: np.ndarray, chances: np.ndarray) -> Gains:
     def gains(keys: np.ndarray, rows: Any, betas: np.ndarray) -> np.ndarray:
-        groups, found = (first_rows(keys), first_rows(keys + key_factor(ZERO, ZERO) * classes[rows])), np.zeros(len(betas))
-        by_row = (np.ascontiguousarray(column[rows]) for column in (sample.counts, chances))
-        _gains(Packed(_Draws(*groups, *by_row, np.zeros((2, len(keys))))), betas, found)
+        groups, found = (
+            (first_rows(keys), first_rows(keys + key_factor(ZERO, ZERO) * classes[rows])),
+            np.zeros(len(betas)),
+        )
+        _gains(Packed(_Draws(*groups, sample.counts[rows], chances[rows], np.zeros((2, len(keys))))), betas, found)
         return found
 
     return gains
@@ -121,7 +125,9 @@ def mean_gains(sample: Sample, errors: np.ndarray, squares: np.ndarray, variance
 
     def gains(keys: np.ndarray, rows: Any, betas: np.ndarray) -> np.ndarray:
         cells, counts = first_rows(keys), sample.counts[rows]
-        sums = np.array([np.bincount(cells, counts * part) for part in (1, errors[rows], squares[rows], variances[rows])])
+        sums = np.array(
+            [np.bincount(cells, counts * part) for part in (1, errors[rows], squares[rows], variances[rows])]
+        )
         count, error, own, leaf = sums[:, sums[0] > 1]
         scores, ratios = error**2 / np.maximum(np.maximum(own, leaf), 1e-300), count / betas[:, None]
         return 0.5 * (scores * ratios / (1 + ratios) - np.log1p(ratios)).sum(axis=1)
@@ -129,7 +135,9 @@ def mean_gains(sample: Sample, errors: np.ndarray, squares: np.ndarray, variance
     return gains
 
 
-def likeliest_columns(sample: Sample, tree: Tree, choices: list[Difference], gains: Gains) -> tuple[list[Difference], float]:
+def likeliest_columns(
+    sample: Sample, tree: Tree, choices: list[Difference], gains: Gains
+) -> tuple[list[Difference], float]:
     """For a noisy target: the choices that best cut up its tree's leaves, and their beta. There may be none."""
     # A pair's rows are taken or left together, or its one outcome that was taken would look like the only one.
     pairs = first_rows(keys_of(sample, choices))
@@ -141,7 +149,11 @@ def likeliest_columns(sample: Sample, tree: Tree, choices: list[Difference], gai
     def merit(columns: frozenset[Difference]) -> float:
         sample.work += 25_000 + 40 * len(tree.leaves[rows])
         summed = sum((keys[column] for column in columns), tree.leaves[rows])
-        return gains(summed, rows, _ROUGH_BETAS).max() - price * len(columns - tested) - 0.1 * len(columns) if columns else 0
+        return (
+            gains(summed, rows, _ROUGH_BETAS).max() - price * len(columns - tested) - 0.1 * len(columns)
+            if columns
+            else 0
+        )
 
     tested = frozenset(tree.columns).intersection(choices)
     with_action = [frozenset({(ACTION, ZERO), choice}) for choice in choices if (ACTION, ZERO) in keys]

@@ -14,7 +14,7 @@ from .predictors import Predictor, noisy_classes, noisy_mean, steady
 from .references import changes_of, likely_ways, own_way
 from .rewards import explain_rewards
 from .sample import Sample, Tree
-from .trees import ACTION, KNOBS, PICKED, PLACE, STATE, ZERO, Difference, Kernel
+from .trees import ACTION, PICKED, PLACE, STATE, ZERO, Difference, Kernel
 
 ROUNDING = 1e-6  # of a reward, which may have passed through float32
 _MOST_COMPARED = 10
@@ -68,7 +68,7 @@ class Fit:
         return joined([*outcomes, *rewards, self._allowed(*masks)], self._places, picks, self._next.start)
 
     def _has_skill(self, evidence: Evidence, moves: list[Target]) -> bool:
-        """Whether other pairs foretell a move at all well, beside the pair's own other tries. Staying put is too easy."""
+        """Whether other pairs foretell a move at all well, beside its own other tries. Staying put is too easy."""
         pairs, counts = first_rows(evidence.pairs), evidence.counts
         tries = np.bincount(pairs, counts)[pairs]
         moved = (evidence.contexts[:, self._state] != evidence.contexts[:, self._next]).any(axis=1)
@@ -137,12 +137,16 @@ class Fit:
             ways = [(place, own_way(contexts, place, own, size), size) for own, place, size in places]
             changes = np.array([changes_of(contexts, *way) for way in ways])
             firsts, classes = np.unique(first_rows(sample.mixed(changes)), return_inverse=True)
-            if len(firsts) > min(2 * changes.any(axis=1).sum(), LEVELS) or changes[:, firsts].astype(bool).sum() < 2 * len(firsts):
+            if len(firsts) > min(2 * changes.any(axis=1).sum(), LEVELS) or changes[:, firsts].astype(
+                bool
+            ).sum() < 2 * len(firsts):
                 return None
         self._places[self._next] = [(*way, size) for _, way, size in ways]
         self._changes += zip(self._next, self._state, strict=True)
         tree = sample.tree(columns, classes, len(firsts))
-        return Target(self._classes(sample, pairs, tree, columns, classes, len(firsts)), self._next.start, changes.T[firsts])
+        return Target(
+            self._classes(sample, pairs, tree, columns, classes, len(firsts)), self._next.start, changes.T[firsts]
+        )
 
     def _factor(self, sample: Sample, pairs: np.ndarray, factor: int, columns: list[Difference]) -> Target:
         """The columns gain this factor's change, since one event may move several factors."""
@@ -189,4 +193,6 @@ class Fit:
         sample = self._sample(contexts, np.ones(len(allowed)), np.ones(len(allowed)))
         columns, values = self._before(sample), np.column_stack([allowed - 0.499, np.zeros(len(allowed))])
         tree, plain = sample.tree(columns, values=values, negligible=0.1), self._plain(columns)
-        return Target(steady(sample, tree, plain, values=values, negligible=0.1) or noisy_mean(sample, tree, plain, values))
+        return Target(
+            steady(sample, tree, plain, values=values, negligible=0.1) or noisy_mean(sample, tree, plain, values)
+        )

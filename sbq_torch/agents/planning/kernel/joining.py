@@ -21,7 +21,9 @@ class Target(NamedTuple):
 
 def no_kernel() -> Kernel:
     targets, places, nodes, outcomes, keys = (np.zeros(0, kind) for kind in (TARGET, PLACE, NODE, OUTCOME, KEY))
-    return Kernel(targets, places, nodes, outcomes, _NO_CHANGES.ravel(), _NO_TERMS, keys, new_slots(0), np.zeros(0, np.int64))
+    return Kernel(
+        targets, places, nodes, outcomes, _NO_CHANGES.ravel(), _NO_TERMS, keys, new_slots(0), np.zeros(0, np.int64)
+    )
 
 
 def joined(fitted: list[Target], places: Any, picks: np.ndarray, first_predicted: int) -> Kernel:
@@ -47,4 +49,6 @@ def joined(fitted: list[Target], places: Any, picks: np.ndarray, first_predicted
         for name, part in zip(parts, (nodes, outcomes, changes.ravel(), terms, keys), strict=True):
             parts[name].append(part)
             used[name] += len(part)
-    return Kernel(targets, places, cells=cells, picks=picks, **{name: np.concatenate(part) for name, part in parts.items()})
+    return Kernel(
+        targets, places, cells=cells, picks=picks, **{name: np.concatenate(part) for name, part in parts.items()}
+    )

@@ -37,7 +37,13 @@ def _sobol_points(targets: int) -> np.ndarray:
 
 def new_spread(factors: int) -> Spread:
     contexts = np.zeros((2 * MOST_SAMPLES, STATE + 2 * factors + 1), np.int64)
-    return Spread(contexts, np.zeros(len(contexts), _BRANCH), np.zeros(MOST_SAMPLES, int), _sobol_points(factors + 1), np.zeros(1, int))
+    return Spread(
+        contexts,
+        np.zeros(len(contexts), _BRANCH),
+        np.zeros(MOST_SAMPLES, int),
+        _sobol_points(factors + 1),
+        np.zeros(1, int),
+    )
 
 
 @inline
@@ -78,11 +84,15 @@ def _is_mostly_one(kernel: Kernel, leaf: Any) -> bool:
 
 
 @outline
-def _branch(kernel: Kernel, spread: Spread, step: int, leaf: Any, at: int, count: int, samples: int, exact: bool) -> int:
-    """Give outcome `at` the first value that a leaf draws, and add an outcome for each other. Return their new number."""
+def _branch(
+    kernel: Kernel, spread: Spread, step: int, leaf: Any, at: int, count: int, samples: int, exact: bool
+) -> int:
+    """Give outcome `at` the first value that a leaf draws, and add one for each other. Return their new number."""
     contexts, branches, branch = spread.contexts, spread.branches, spread.branches[at]
     chance, first, stop, below, into = branch.chance, branch.first, branch.stop, 0.0, at
-    if exact and (count + leaf.stop - leaf.first > 2 * samples or (samples == FEWEST_SAMPLES and _is_mostly_one(kernel, leaf))):
+    if exact and (
+        count + leaf.stop - leaf.first > 2 * samples or (samples == FEWEST_SAMPLES and _is_mostly_one(kernel, leaf))
+    ):
         return TOO_MANY
     shift = signed(scramble(unsigned(spread.salt[0] + step)) >> unsigned(64 - _BITS))
     for position in range(leaf.first, leaf.stop):
@@ -121,7 +131,11 @@ def spread_out(kernel: Kernel, spread: Spread, samples: int, exact: bool) -> int
                 continue
             if target.chained or not known:
                 leaf, known = leaf_of(kernel, target, context), True
-            branch.doubt, branch.risk, branch.blur = branch.doubt + leaf.doubt, branch.risk + leaf.risk, branch.blur + leaf.blur
+            branch.doubt, branch.risk, branch.blur = (
+                branch.doubt + leaf.doubt,
+                branch.risk + leaf.risk,
+                branch.blur + leaf.blur,
+            )
             if leaf.stop == leaf.first + 1:
                 _write(kernel, target, kernel.outcomes[unsigned(leaf.first)], context)
             else:

@@ -29,6 +29,6 @@ def picks_of(contexts: np.ndarray, rewards: np.ndarray, sizes: list[int], action
         table = np.bincount(cells, minlength=actions * size * kinds).reshape(actions, size, kinds)
         return (gammaln(table + 1 / kinds) - gammaln(1 / kinds)).sum((1, 2)) - gammaln(table.sum(2) + 1).sum(1)
 
-    gains = np.array([evidence(place) for place in things]) - evidence(ZERO)
+    gains = np.array([evidence(place) for place in things.tolist()]) - evidence(ZERO)
     found = np.where(gains.max(axis=0) > np.log(len(things)), things[gains.argmax(axis=0)], ZERO)
     return found if len(set(found) - {ZERO}) >= _FEWEST_THINGS else picks

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .cells import class_gains, mean_gains, fewest_columns, first_rows, keys_of, likeliest_columns
+from .cells import class_gains, fewest_columns, first_rows, keys_of, likeliest_columns, mean_gains
 from .sample import Sample, Tree
 from .trees import NODE, OUTCOME, ZERO, Difference
 
@@ -47,7 +47,12 @@ def _shares(table: np.ndarray) -> np.ndarray:
 
 def _with_outcomes(nodes: Any, owners: np.ndarray, classes: np.ndarray, chances: np.ndarray) -> Any:
     outcomes, bounds = np.zeros(len(owners), OUTCOME), np.searchsorted(owners, np.arange(len(nodes) + 1))
-    outcomes["first_change"], outcomes["chance"], nodes["first"], nodes["stop"] = classes, chances, bounds[:-1], bounds[1:]
+    outcomes["first_change"], outcomes["chance"], nodes["first"], nodes["stop"] = (
+        classes,
+        chances,
+        bounds[:-1],
+        bounds[1:],
+    )
     return outcomes
 
 
@@ -69,7 +74,10 @@ def noisy_classes(sample: Sample, tree: Tree, choices: list[Difference], classes
     keys, hits = np.zeros(0, np.int64), (table[tree.leaves, classes] - sample.support) / np.maximum(rest, 1)
     if beta < math.inf and len((cells := _cells(sample, tree, columns)).keys) * shares.shape[1] <= _MOST_MIXED:
         leaves, keys = tree.leaves[cells.firsts], cells.keys
-        own, scatter = _table(cells.of_row, len(keys), classes, sample.counts), (1 - (shares**2).sum(axis=1)) / (1 + beta)
+        own, scatter = (
+            _table(cells.of_row, len(keys), classes, sample.counts),
+            (1 - (shares**2).sum(axis=1)) / (1 + beta),
+        )
         added = np.zeros(len(keys), NODE)
         added["doubt"] = scatter[leaves] * beta / (beta + own.sum(axis=1))
         added["blur"] = 1 / (1 + beta + own.sum(axis=1))
@@ -81,25 +89,31 @@ def noisy_classes(sample: Sample, tree: Tree, choices: list[Difference], classes
     return Predictor(nodes, outcomes, columns if len(keys) else [], keys, hits)
 
 
-def noisy_mean(sample: Sample, tree: Tree, choices: list[Difference], values: np.ndarray, variances: np.ndarray | None = None) -> Predictor:
+def noisy_mean(
+    sample: Sample, tree: Tree, choices: list[Difference], values: np.ndarray, variances: np.ndarray | None = None
+) -> Predictor:
     """A cell's mean is that of its own rewards and its leaf's mean, which fades."""
     nodes, keys = _plain_nodes(sample, tree), np.zeros(0, np.int64)
     nodes["mean"] = leaf_means(sample, tree, values[:, 0])
     errors = values[:, 0] - nodes["mean"][tree.leaves]
     squares = errors**2 + values[:, 1] / sample.counts
-    gains = mean_gains(sample, errors, squares, leaf_means(sample, tree, squares)[tree.leaves] if variances is None else variances)
+    gains = mean_gains(
+        sample, errors, squares, leaf_means(sample, tree, squares)[tree.leaves] if variances is None else variances
+    )
     columns, beta = likeliest_columns(sample, tree, choices, gains)
     if beta < math.inf:
         cells = _cells(sample, tree, columns)
         added, keys = nodes[tree.leaves[cells.firsts]], cells.keys
-        added["mean"] += np.bincount(cells.of_row, sample.counts * errors) / (np.bincount(cells.of_row, sample.counts) + beta)
+        added["mean"] += np.bincount(cells.of_row, sample.counts * errors) / (
+            np.bincount(cells.of_row, sample.counts) + beta
+        )
         added["blur"] = 1 / (1 + beta + np.bincount(cells.of_row, sample.counts))
         nodes = np.concatenate([nodes, added])
     return Predictor(nodes, np.zeros(0, OUTCOME), columns if len(keys) else [], keys)
 
 
 def steady(sample: Sample, tree: Tree, choices: list[Difference], **target: Any) -> Predictor | None:
-    """For a target that has shown no noise, given as to `Sample.tree`. A cell is certain, and the tree guesses at others.
+    """For a target that has shown no noise, given as to `Sample.tree`. A cell is certain; the tree guesses the rest.
 
     There is none if the tree is often wrong, and too few cells have been met twice for noise to have shown.
     """
@@ -108,7 +122,11 @@ def steady(sample: Sample, tree: Tree, choices: list[Difference], **target: Any)
     varies = np.ptp(values) > negligible
     ranked = sorted(choices, key=lambda column: rank.get(column, -len(rank))) if varies else []
     columns = fewest_columns(sample, ranked, values, negligible)
-    settled = [column for column in sample.known if {column} <= set(columns) or {(column[0], ZERO), (column[1], ZERO)} <= set(columns)]
+    settled = [
+        column
+        for column in sample.known
+        if {column} <= set(columns) or {(column[0], ZERO), (column[1], ZERO)} <= set(columns)
+    ]
     if set(tree.columns) - set(settled):
         tree = sample.tree(settled, **target)
     cells = _cells(sample, tree, columns)
@@ -135,4 +153,6 @@ def steady(sample: Sample, tree: Tree, choices: list[Difference], **target: Any)
     sample.work += 100_000 + 60 * len(values)
     if not varies:
         return Predictor(nodes[count:], outcomes, [], np.zeros(0, np.int64))
-    return Predictor(nodes, outcomes, cells.columns, cells.keys, is_usual | (np.bincount(cells.of_row)[cells.of_row] > 1))
+    return Predictor(
+        nodes, outcomes, cells.columns, cells.keys, is_usual | (np.bincount(cells.of_row)[cells.of_row] > 1)
+    )

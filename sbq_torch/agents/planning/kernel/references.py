@@ -1,6 +1,6 @@
 """What a factor is best predicted as a change from.
 
-That may be its own old value, nothing, the action, another factor, or its old value plus an inflow from either of those.
+That may be its own old value, nothing, the action, another factor, or its old value plus an inflow from one of those.
 """
 
 import math
@@ -28,7 +28,9 @@ class Way(NamedTuple):
 
 @inline
 def _cell(group: int, change: int) -> int:
-    return (unsigned(group) * unsigned(0x9E3779B97F4A7C15) + unsigned(change) * unsigned(0xBF58476D1CE4E5B9)) >> unsigned(52)
+    return (
+        unsigned(group) * unsigned(0x9E3779B97F4A7C15) + unsigned(change) * unsigned(0xBF58476D1CE4E5B9)
+    ) >> unsigned(52)
 
 
 @native

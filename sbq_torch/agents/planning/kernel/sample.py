@@ -67,7 +67,11 @@ class Sample:
         variances: np.ndarray | None = None,
     ) -> Tree:
         """For `classes` out of `size` possible ones, or else for `values`, whose noise may have known `variances`."""
-        rows, kinds, places = len(self.counts), int(classes.max()) + 1 if len(classes) else MEAN_TALLY, self.places(columns)
+        rows, kinds, places = (
+            len(self.counts),
+            int(classes.max()) + 1 if len(classes) else MEAN_TALLY,
+            self.places(columns),
+        )
         job = Job(
             self.codes,
             places,

@@ -17,7 +17,6 @@ from sbq_torch.streams import scramble
 ZERO, ACTION, PICKED, STATE = range(4)
 ONWARD_REWARD, LAST_REWARD, ALLOWED = -3, -2, -1  # among the targets
 NONE = -1
-KNOBS = np.zeros(40)
 Difference = tuple[int, int]  # of two places in a context
 
 # What one tree predicts: `width` places of a context, from `place` on. It is `chained` if it reads any predicted place.
