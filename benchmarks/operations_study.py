@@ -1,14 +1,17 @@
 """Default settings on the four operations problems, beside tuned Q-learning. Every stage resumes where it stopped.
 
-python benchmarks/operations_study.py tune train report milestones floor floor-dqn ablation held-out
+python benchmarks/operations_study.py tune train report milestones ablation held-out
+python benchmarks/operations_study.py floor floor-planning floor-dqn
 """
 
-import argparse
 import functools
+import itertools
+import math
 from pathlib import Path
 
 import numpy as np
 from paper_tables import markdown, speed_up, steps_text
+from stages import run_stages
 
 import sbq_envs
 from sbq_torch import Trainer, plan_study, run_study, tune, write_report
@@ -24,7 +27,9 @@ SEEDS = range(20, 30)  # the defaults were chosen on others
 STEPS = {"lost-sales": 3_000_000, "criss-cross": 2_000_000, "sysadmin": 300_000, "perishable": 30_000}
 TUNING_STEPS = {"lost-sales": 1_000_000, "criss-cross": 600_000, "sysadmin": 120_000, "perishable": 10_000}
 TRIALS, TUNING_SEEDS = 60, 2
-TUNED = "q-learning@tuned"
+SWEEPING_TRIALS = 24  # it has three settings to search, and a step takes a hundred times as long
+BASELINES = ["q-learning@tuned", "prioritized-sweeping@tuned"]
+PLANNING_STEPS = 30_000
 # No default was chosen by its results on these.
 HELD_OUT = [
     ("lost-sales", {"demand": "geometric", "lead_time": 2, "penalty": 19, "max_stock": 60, "max_order": 24}),
@@ -35,26 +40,32 @@ HELD_OUT = [
 ]
 
 
-def tune_baseline(out, jobs):
+def tune_baselines(out, jobs):
     for task, steps in TUNING_STEPS.items():
-        options = {"steps": steps, "target": GAP, "trials": TRIALS, "seeds": TUNING_SEEDS}
-        tune(task, "q-learning", out / "tuning", eval_every=steps // 10, jobs=jobs, **options)
+        for agent, trials, length in (
+            ("q-learning", TRIALS, steps),
+            ("prioritized-sweeping", SWEEPING_TRIALS, steps // 4),
+        ):
+            options = {"steps": length, "eval_every": length // 10, "trials": trials, "seeds": TUNING_SEEDS}
+            tune(task, agent, out / "tuning", target=GAP, jobs=jobs, **options)
 
 
-def train(out, jobs):
+def train(out, jobs, agents=(*BASELINES, "sbq", "planning-sbq")):
     runs = []
-    for task, steps in STEPS.items():
-        runs += plan_study(task, "sbq", SEEDS, out / "runs", steps=steps, preset="none")
-        runs += plan_study(task, TUNED, SEEDS, out / "runs", steps=steps, settings=out / "tuning" / "tuned.toml")
+    for (task, steps), agent in itertools.product(STEPS.items(), agents):
+        options = {"settings": out / "tuning" / "tuned.toml"} if agent in BASELINES else {"preset": "none"}
+        steps = {"planning-sbq": PLANNING_STEPS, BASELINES[1]: min(steps, 1_000_000)}.get(agent, steps)
+        runs += plan_study(task, agent, SEEDS, out / "runs", steps=steps, **options)
     run_study(runs, jobs)
 
 
 def report(out, _jobs):
     write_report(out / "runs", target=GAP)
-    results, agents = read_results(out / "runs"), [TUNED, "sbq"]
+    results, agents = read_results(out / "runs"), [*BASELINES, "sbq", "planning-sbq"]
     curves = {agent: [results.group(task, agent).curves for task in STEPS] for agent in agents}
     rows = [[task, *(steps_text(curves[agent][at], GAP) for agent in agents)] for at, task in enumerate(STEPS)]
-    rows.append(["times fewer", *(speed_up(curves[agent], curves[TUNED], GAP) for agent in agents)])
+    for base in BASELINES:
+        rows.append([f"times fewer than {base}", *(speed_up(curves[agent], curves[base], GAP) for agent in agents)])
     print(markdown([f"Steps to a gap of {GAP}", *agents], rows))
     picture = policy_picture(read_policy_table(results.group("lost-sales", "sbq").first_run))
     picture.save(Path(__file__).parents[1] / "docs" / "lost-sales-policy.png")
@@ -87,7 +98,9 @@ def milestones(_out, _jobs):
     print(markdown(["SBQ's gap, %", "Random", "Heuristic", *(f"{point:,}" for point in points)], rows))
 
 
-def floor(_out, _jobs, agents=("q-learning", "sbq", "adaptive-sbq", "q-measure"), seeds=SEEDS, tasks=None):
+def floor(
+    _out, _jobs, agents=("q-learning", "sbq", "adaptive-sbq", "q-measure"), seeds=SEEDS, tasks=None, most=math.inf
+):
     """The mean and worst normalised return, after ten steps for each reachable pair. A random policy has 0."""
     rows = []
     for task, benchmark in sbq_envs.BENCHMARKS.items():
@@ -96,6 +109,7 @@ def floor(_out, _jobs, agents=("q-learning", "sbq", "adaptive-sbq", "q-measure")
             continue
         model = env.finite_model() if hasattr(env, "finite_model") else None
         steps = 10 * int(model.allowed[model.reachable].sum()) if model else min(benchmark.steps, 300_000)
+        steps = min(steps, most)
 
         def score(agent, seed, env=env, steps=steps):
             learner = agent_class(agent)(env.observation_space, env.action_space, seed=seed)
@@ -136,21 +150,16 @@ def held_out(_out, _jobs):
 
 
 STAGES = {
-    "tune": tune_baseline,
+    "tune": tune_baselines,
     "train": train,
     "report": report,
     "milestones": milestones,
     "floor": floor,
+    "floor-planning": functools.partial(floor, agents=["prioritized-sweeping", "planning-sbq"], most=30_000),
     "floor-dqn": functools.partial(floor, agents=["dqn"], seeds=SEEDS[:1], tasks=STEPS),
     "ablation": ablation,
     "held-out": held_out,
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stages", nargs="+", choices=STAGES)
-    parser.add_argument("--out", type=Path, default=Path("runs/operations"))
-    parser.add_argument("--jobs", type=int, default=2)
-    arguments = parser.parse_args()
-    for stage in arguments.stages:
-        STAGES[stage](arguments.out, arguments.jobs)
+    run_stages(__doc__, STAGES, "runs/operations")

@@ -1,15 +1,15 @@
 """The SBQ paper's experiment, with fair tuning, one discount and many seeds. Every stage resumes where it stopped.
 
-python benchmarks/paper_study.py tune-tabular tune-dqn ship tabular paper adaptive dqn report
+python benchmarks/paper_study.py tune-tabular tune-sweeping tune-dqn ship
+python benchmarks/paper_study.py tabular paper adaptive sweeping planning dqn report
 """
 
-import argparse
 import shutil
-import time
 import tomllib
 from pathlib import Path
 
 import tomli_w
+from stages import run_stages
 
 from sbq_torch import plan_study, run_study, tune, write_report
 
@@ -30,8 +30,8 @@ TASKS = list(TUNING_STEPS)
 AS_TABLES = {"doorkey": {"env.compiled": True}, "lavagap": {"env.compiled": True}}  # the same MDPs
 TRIALS, TUNING_SEEDS = 96, 3
 SAMPLED = {"eval_episodes": 50, "eval_exact": False}  # for tuning, where exact scores would take most of the time
-# Planners need far fewer steps, and pay more for each.
-PLANNER_STEPS = {
+# Likewise for prioritized sweeping.
+SWEEPING_STEPS = {
     "dna-promoter": 12_000,
     "lights-out": 35_000,
     "network-routing": 20_000,
@@ -43,6 +43,7 @@ PLANNER_STEPS = {
     "taxi": 7000,
 }
 DQN_TRIALS, DQN_TUNING_STEPS, DQN_STEPS = 6, 20_000, 50_000
+TEXTBOOK_GREEDY = {"needs_evidence": False}  # as for the authors' agents
 SHORT_BUDGETS = {"network-routing": 20_000, "doorkey": 30_000}
 
 
@@ -54,7 +55,7 @@ def tune_tabular(out, jobs):
 
 
 def tune_sweeping(out, jobs):
-    for task, steps in PLANNER_STEPS.items():
+    for task, steps in SWEEPING_STEPS.items():
         options = {"steps": steps, "settings": {task: AS_TABLES.get(task, {})}, "eval_every": steps // 50, **SAMPLED}
         folder = out / "tuning" / f"{task}-sweeping"
         tune(task, "prioritized-sweeping", folder, trials=TRIALS, seeds=TUNING_SEEDS, jobs=jobs, **options)
@@ -78,9 +79,9 @@ def ship(out, _jobs):
     path.write_text(heading + tomli_w.dumps(dict(sorted(preset.items()))))
 
 
-def study(agents):
-    settings = AS_TABLES | {"needs_evidence": False}  # as for the authors' agents
-    return lambda out, jobs: run_study(plan_study(TASKS, agents, range(10), out / "runs", settings=settings), jobs)
+def study(agents, settings=TEXTBOOK_GREEDY, **options):
+    options["settings"] = AS_TABLES | settings
+    return lambda out, jobs: run_study(plan_study(TASKS, agents, range(10), out / "runs", **options), jobs)
 
 
 def dqn(out, jobs):
@@ -107,17 +108,11 @@ STAGES = {
     "tabular": study(["q-learning", "sbq"]),
     "paper": study(["q-learning@paper", "sbq@paper"]),
     "adaptive": study(["adaptive-sbq"]),
+    "sweeping": study(["prioritized-sweeping"], {}, eval_every=20),  # some tasks take them only a few hundred steps
+    "planning": study(["planning-sbq"], {}, eval_every=20),
     "dqn": dqn,
     "report": report,
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stages", nargs="+", choices=STAGES)
-    parser.add_argument("--out", type=Path, default=Path("runs/paper"))
-    parser.add_argument("--jobs", type=int, default=2)
-    arguments = parser.parse_args()
-    for stage in arguments.stages:
-        started = time.perf_counter()
-        STAGES[stage](arguments.out, arguments.jobs)
-        print(f"{stage}: {time.perf_counter() - started:.0f} s")
+    run_stages(__doc__, STAGES, "runs/paper")

@@ -6,7 +6,16 @@ from sbq_torch.studies.report import cell
 from sbq_torch.studies.results import read_results
 
 EXACT_TASKS = ["dna-promoter", "lights-out", "danger-maze", "four-room", "doorkey", "lavagap", "taxi"]
-AGENTS = ["q-learning@paper", "sbq@paper", "q-learning", "sbq", "adaptive-sbq", "dqn"]
+AGENTS = [
+    "q-learning@paper",
+    "sbq@paper",
+    "q-learning",
+    "sbq",
+    "adaptive-sbq",
+    "dqn",
+    "prioritized-sweeping",
+    "planning-sbq",
+]
 
 
 def markdown(header, rows):
@@ -49,9 +58,11 @@ def print_tables(runs, tasks):
         rows = [[task, *(text(curves[agent][task]) for agent in AGENTS)] for task in chosen]
         print(f"{title}\n\n{markdown(['Task', *AGENTS], [*rows, *more])}")
 
+    rivals = zip(exact["prioritized-sweeping"], exact["adaptive-sbq"], strict=True)
+    exact["the better rival"] = [min(pair, key=lambda found: found.steps_to().value) for pair in rivals]
     gains = [
         [f"times fewer than {base}", *(speed_up(exact[agent], exact[base]) for agent in AGENTS)]
-        for base in ("q-learning", "sbq")
+        for base in ("q-learning", "sbq", "prioritized-sweeping", "the better rival")
     ]
     table("Steps to 90%", EXACT_TASKS, steps_text, *gains)
     table("Area under the normalised curve", tasks, lambda found: " ".join(cell({"": found.area()}, "")))

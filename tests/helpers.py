@@ -10,14 +10,14 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sbq_envs import TableEnv
-from sbq_torch import DQN, SBQ, AdaptiveSBQ, QLearning, QMeasure
+from sbq_torch import DQN, SBQ, AdaptiveSBQ, PlanningSBQ, QLearning, QMeasure
 from sbq_torch.cli import main
 from sbq_torch.tasks.description import spaces_of
 
 # Tests of learning take the median over these. Setting FIRST_SEED shows whether any of them depends on luck.
 SEEDS = range(first := int(os.environ.get("FIRST_SEED", "0")), first + 5)
 TABULAR = [QLearning, SBQ, AdaptiveSBQ]
-LEARNERS = [*TABULAR, QMeasure, DQN]
+LEARNERS = [*TABULAR, PlanningSBQ, QMeasure, DQN]
 QUICK_DQN = {"learning_starts": 20, "batch_size": 8, "net_arch": [16], "target_update_interval": 30, "buffer_size": 150}
 
 

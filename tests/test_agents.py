@@ -25,6 +25,7 @@ from sbq_torch import (
     Agent,
     InputError,
     Metric,
+    PlanningSBQ,
     QLearning,
     QMeasure,
     RandomAgent,
@@ -176,6 +177,7 @@ COPIES = {
 @pytest.mark.parametrize("cls", LEARNERS[:-1])
 def test_a_copy_of_a_grown_agent_carries_on_alike_and_apart(cls, how):
     space = spaces.Box(-1.0, 1.0, (2,)) if cls is QMeasure else spaces.MultiDiscrete([2] * 100)
+    space = spaces.MultiDiscrete([50] * 3) if cls is PlanningSBQ else space
     agent = learned(cls, space, 1500)
     twin, before, more = COPIES[how](agent), cloned_state(agent), random_transitions(space, 3, 50, seed=1)
     twin.fit(*more)

@@ -74,6 +74,7 @@ for cls, name, options, settings in [
     (QLearning, "taxi", {"masks": True}, {"exploration": "boltzmann"}),
     (SBQ, "dna-promoter", {"targets": ["TAT"]}, {}),
     (AdaptiveSBQ, "four-room", {}, {"merge_idle": True}),
+    (PlanningSBQ, "four-room", {}, {"planning": 5000}),
     (QMeasure, "bumps-1d", {}, {}),
     (QMeasure, "Pendulum-v1", {}, {"store": "exact"}),
 ]:
@@ -85,7 +86,7 @@ for cls, name, options, settings in [
 
 
 def test_the_rules_run_as_plain_python_and_give_the_same_values(capsys):
-    exec(EVERY_RULE.replace("import *", "import SBQ, AdaptiveSBQ, QLearning, QMeasure, Trainer"), {})
+    exec(EVERY_RULE.replace("import *", "import SBQ, AdaptiveSBQ, PlanningSBQ, QLearning, QMeasure, Trainer"), {})
     compiled, plain = (
         capsys.readouterr().out,
         python(EVERY_RULE, NUMBA_DISABLE_JIT="1", PYTHONWARNINGS="error::RuntimeWarning"),

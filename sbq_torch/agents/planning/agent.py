@@ -1,7 +1,7 @@
 """Prioritized sweeping, and PlanningSBQ: the same planner on a model that is pooled through a learned kernel."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -77,6 +77,7 @@ class PrioritizedSweeping(Tables):
         self.add_buffer("outlook", as_words(outlook))
         self.add_buffer("heap_size", np.zeros(1, np.int64))
         self.add_buffer("link_count", np.zeros(1, np.int64))
+        self.add_buffer("ever_tried", np.zeros(self.actions.count, bool))
         self.add_buffer("links", np.zeros((_FIRST_LINKS, words(LINK)), np.int64), grows=True)
         self.add_buffer("guess", np.zeros((cells * self._pools(), 2)))
         self.add_buffer("tried", np.zeros((cells * self._pools(), self.actions.count), bool))
@@ -97,28 +98,14 @@ class PrioritizedSweeping(Tables):
 
     def compiled_state(self) -> State:
         arrays, count = self._arrays, self.actions.count
-        table = Table(
-            self._directory,
-            early.sample_of(self),
-            rows=as_records(arrays["state_notes"], ROW),
-            values=arrays["state_values"],
-            shares=arrays["shares"].reshape(-1, count, 2),
-            links=as_records(arrays["links"], LINK),
-            **{
-                name: arrays[name]
-                for name in [
-                    "health",
-                    "q",
-                    "hopeful_q",
-                    "pooled",
-                    "visits",
-                    "forbidden",
-                    "surplus",
-                    "first_link",
-                    "link_count",
-                ]
-            },
-        )
+        views = {
+            "rows": as_records(arrays["state_notes"], ROW),
+            "values": arrays["state_values"],
+            "shares": arrays["shares"].reshape(-1, count, 2),
+            "links": as_records(arrays["links"], LINK),
+        }
+        parts = arrays | views | {"directory": self._directory, "early": early.sample_of(self)}
+        table = Table._make(parts[name] for name in Table._fields)
         no_entries = np.zeros(0, np.int32), np.zeros(0)
         return State(
             self._acting[0],
@@ -141,12 +128,26 @@ class PrioritizedSweeping(Tables):
         super().attend()
         if self._arrays["link_count"][0] + 1 >= len(self._arrays["links"]):
             self._resize("links", 2 * len(self._arrays["links"]))
-        if as_records(self._arrays["schedule"], SCHEDULE)[0].due:
-            self._keep(replan(self._bound().value, self._factors, self._pools(), self.optimism))
+        if self._schedule().due:
+            self._replan()
+
+    def plan(self) -> Self:
+        """Plan now on all the counts, as it otherwise does at widening intervals. That is worth doing after `fit`."""
+        self._follow_buffers()
+        if self._arrays["link_count"][0]:
+            self._schedule().urgent = True
+            self._replan()
+        return self
+
+    def _schedule(self) -> Any:
+        return as_records(self._arrays["schedule"], SCHEDULE)[0]
+
+    def _replan(self) -> None:
+        self._keep(replan(self._bound().value, self._factors, self._pools(), self.optimism))
 
     def diagnostics(self) -> dict[str, float]:
         return super().diagnostics() | {
-            "train/plans": float(as_records(self._arrays["schedule"], SCHEDULE)[0].plans),
+            "train/plans": float(self._schedule().plans),
             "train/beta": float(as_records(self._arrays["outlook"], OUTLOOK)[0].beta),
             "train/states_imagined": len(self._arrays["imagined"]),
         }

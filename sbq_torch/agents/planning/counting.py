@@ -83,6 +83,7 @@ def count(agent: State, row: int, action: int, reward: float, next_row: int, end
     link.reward += difference / link.count
     link.squares += difference * (reward - link.reward)
     table.visits[row, action] += 1
+    table.ever_tried[action] = True
     if len(agent.guess.tried) and table.visits[row, action] == 1:
         note_trial(agent.guess, table.directory.states[row], action)
 

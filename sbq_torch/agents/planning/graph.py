@@ -49,7 +49,7 @@ def new_plan(agent: State, factors: Factors, budget: float) -> Plan:
 
     states, values, priorities = np.zeros((rows, width), np.int64), np.zeros((rows, 2)), np.zeros(rows)
     states[:seen], values[:seen] = table.directory.states[:seen], table.values[:seen]
-    index = build_index(factors, states, np.array([seen]), seen + len(mixed) + factors.states)
+    index = build_index(factors, states, np.array([seen]), int(seen) + len(mixed) + factors.states)
     visits = np.maximum(table.rows["arrivals"][:seen], table.visits[:seen].sum(axis=1))
     priorities[:seen] = np.maximum(visits - 1 + _FIRST_VISIT, 0)
     priorities[rows_for_digits(Packed(index), mixed)] += 1 / max(len(mixed), 1)

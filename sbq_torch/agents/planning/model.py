@@ -164,7 +164,7 @@ def describe(agent: State, row: int, digits: np.ndarray, pairs: Any, first: int,
         surplus = table.surplus[row, action] if visits else 0.0
         own = _add_own(agent, pair, row, action) - surplus if visits else 0.0
         weight, pooled, risk, doubt, blur = 0.0, 0.0, 1.0, 1.0, 1.0
-        if pair.allowed and pools(agent):
+        if pair.allowed and pools(agent) and table.ever_tried[action]:
             count = spread_out(agent.kernel, agent.spread, samples, True) if exact else TOO_MANY
             if count == TOO_MANY:
                 exact, count = False, spread_out(agent.kernel, agent.spread, samples, False)
@@ -176,9 +176,9 @@ def describe(agent: State, row: int, digits: np.ndarray, pairs: Any, first: int,
         for view in range(2):
             unknown = pair.beta * (doubt if view == HOPEFUL else 0.0 if visits else risk)
             total = visits + weight + unknown
-            pair.base[view] = (own + pooled + unknown * outlook.unknown[view]) / total + correction
+            pair.offset[view] = (own + pooled + unknown * outlook.unknown[view]) / total + correction
             pair.share[view] = agent.gamma / total
-        pair.base[HOPEFUL] += outlook.noise / math.sqrt(visits + 1.0 / (blur + 1.0 / (1.0 + outlook.beta)))
+        pair.offset[HOPEFUL] += outlook.noise / math.sqrt(visits + 1.0 / (blur + 1.0 / (1.0 + outlook.beta)))
         pair.pooled = weight
         pair.ending, pair.stop = (visits + weight - pair.mass) * pair.share[HOPEFUL], agent.graph.cursor[0].entries
         charge(agent, 20)
@@ -187,7 +187,7 @@ def describe(agent: State, row: int, digits: np.ndarray, pairs: Any, first: int,
 @inline
 def q_of(agent: State, pair: Any, view: int) -> float:
     restart = pair.ending * agent.outlook[0].restart if view == HOPEFUL else 0.0
-    return pair.base[view] + pair.share[view] * pair.onward[view] + restart
+    return pair.offset[view] + pair.share[view] * pair.onward[view] + restart
 
 
 @inline

@@ -6,7 +6,10 @@ import numpy as np
 
 
 def record(whole: str, real: str = "", by_view: str = "") -> np.dtype:
-    """The fields named in `by_view` hold two reals: one for the sober values, and one for the hopeful."""
+    """The fields named in `by_view` hold two reals: one for the sober values, and one for the hopeful.
+
+    Uncompiled, a field is hidden by any NumPy attribute of its name, such as `size` or `mean`.
+    """
     kinds = (whole, np.int64, ()), (real, float, ()), (by_view, float, (2,))
     return np.dtype((np.record, [(name, kind, shape) for names, kind, shape in kinds for name in names.split()]))
 

@@ -34,10 +34,10 @@ OUTLOOK = record(
     "beta reward_beta lowest_reward highest_reward scale noise promising restart caution agreement",
     "unknown tolerance guess_level",
 )
-# A pair, as Q = base + share * onward, where `onward` sums weight * V(next) over the graph's entries up to `stop`.
+# A pair, as Q = offset + share * onward, where `onward` sums weight * V(next) over the graph's entries up to `stop`.
 # `mass` sums those weights, `guessed` those whose V is a guess, and `ending` is the share of a restart's value.
 # `pooled` is the weight of the kernel's outcomes: `beta`, less what is held back for the unknown.
-PAIR = record("stop allowed", "mass guessed ending beta pooled", "base share onward")
+PAIR = record("stop allowed", "mass guessed ending beta pooled", "offset share onward")
 CURSOR = record("expanded entries", "work")
 
 
@@ -57,6 +57,7 @@ class Table(NamedTuple):
     first_link: np.ndarray
     links: Any
     link_count: np.ndarray
+    ever_tried: np.ndarray  # by action: the kernel can say nothing of one that is not
 
 
 class Queue(NamedTuple):

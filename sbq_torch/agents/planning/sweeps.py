@@ -33,7 +33,7 @@ class Sweeping(NamedTuple):
 def _back_up(plan: Plan, position: int) -> tuple[tuple[float, float], tuple[float, float]]:
     """A state's new value and its leak, in each view. Caution sways the choice, but stays out of the value."""
     agent, (pairs, entry) = plan.agent, pairs_at(plan, position)
-    sober, hopeful = (pairs[0].base[SOBER], 1.0), (pairs[0].base[HOPEFUL], 1.0)
+    sober, hopeful = (pairs[0].offset[SOBER], 1.0), (pairs[0].offset[HOPEFUL], 1.0)
     best_sober = best_hopeful = -math.inf
     for pair in pairs:
         sum_onward(agent.graph, pair, entry)

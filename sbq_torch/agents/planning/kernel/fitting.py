@@ -43,7 +43,7 @@ class Fit:
         self._sizes, self._actions = sizes, actions
         self._state, self._next = (range(STATE + at * len(sizes), STATE + (at + 1) * len(sizes)) for at in (0, 1))
         self._places = np.zeros(self._next.stop + 1, PLACE)
-        self._places["size"][STATE:] = [*sizes, *sizes, 2]
+        self._places["levels"][STATE:] = [*sizes, *sizes, 2]
         self._changes: list[Difference] = []
         self._samples: list[Sample] = []
         self._forks = False  # whether any pair has had two outcomes
@@ -85,7 +85,7 @@ class Fit:
     def _factors(self, sample: Sample, places: range) -> list[Difference]:
         """Where moves have no noise, a few factors are also compared with each other."""
         plain = sample.add_columns([(place, ZERO) for place in places])
-        wide = [place for place, _ in plain if self._places["size"][place] > 2]
+        wide = [place for place, _ in plain if self._places["levels"][place] > 2]
         compares = 1 < len(wide) <= _MOST_COMPARED and not self._forks
         return plain + sample.add_columns(list(itertools.combinations(wide, 2))) if compares else plain
 
@@ -133,7 +133,7 @@ class Fit:
         """Where a few random events each move many factors, one tree predicts the event."""
         few = sample.contexts[:, : 2 * LEVELS]
         for contexts in (few, sample.contexts):
-            places = zip(self._state, self._next, self._places["size"][self._next], strict=True)
+            places = zip(self._state, self._next, self._places["levels"][self._next], strict=True)
             ways = [(place, own_way(contexts, place, own, size), size) for own, place, size in places]
             changes = np.array([changes_of(contexts, *way) for way in ways])
             firsts, classes = np.unique(first_rows(sample.mixed(changes)), return_inverse=True)
@@ -151,7 +151,7 @@ class Fit:
     def _factor(self, sample: Sample, pairs: np.ndarray, factor: int, columns: list[Difference]) -> Target:
         """The columns gain this factor's change, since one event may move several factors."""
         own, place, best = self._state[factor], self._next[factor], None
-        size, others = int(self._places["size"][place]), [other for other in (ACTION, *self._state) if other != own]
+        size, others = int(self._places["levels"][place]), [other for other in (ACTION, *self._state) if other != own]
         for way in likely_ways(sample, place, own, others, size):
             changes, classes = np.unique(changes_of(sample.contexts, place, way, size), return_inverse=True)
             sample.work += 20_000 + 30 * len(classes)

@@ -94,8 +94,8 @@ def noisy_mean(
 ) -> Predictor:
     """A cell's mean is that of its own rewards and its leaf's mean, which fades."""
     nodes, keys = _plain_nodes(sample, tree), np.zeros(0, np.int64)
-    nodes["mean"] = leaf_means(sample, tree, values[:, 0])
-    errors = values[:, 0] - nodes["mean"][tree.leaves]
+    nodes["value"] = leaf_means(sample, tree, values[:, 0])
+    errors = values[:, 0] - nodes["value"][tree.leaves]
     squares = errors**2 + values[:, 1] / sample.counts
     gains = mean_gains(
         sample, errors, squares, leaf_means(sample, tree, squares)[tree.leaves] if variances is None else variances
@@ -104,7 +104,7 @@ def noisy_mean(
     if beta < math.inf:
         cells = _cells(sample, tree, columns)
         added, keys = nodes[tree.leaves[cells.firsts]], cells.keys
-        added["mean"] += np.bincount(cells.of_row, sample.counts * errors) / (
+        added["value"] += np.bincount(cells.of_row, sample.counts * errors) / (
             np.bincount(cells.of_row, sample.counts) + beta
         )
         added["blur"] = 1 / (1 + beta + np.bincount(cells.of_row, sample.counts))
@@ -147,7 +147,7 @@ def steady(sample: Sample, tree: Tree, choices: list[Difference], **target: Any)
     nodes["doubt"][:count], nodes["doubt"][count:] = np.maximum(nodes["doubt"][:count], _LEAST_DOUBT), 0.0
     predicted, outcomes = values[np.append(cells.firsts[usual], cells.firsts)], np.zeros(0, OUTCOME)
     if "values" in target:
-        nodes["mean"] = predicted
+        nodes["value"] = predicted
     else:
         outcomes = _with_outcomes(nodes, np.arange(len(nodes)), predicted, np.ones(len(nodes)))
     sample.work += 100_000 + 60 * len(values)

@@ -22,12 +22,12 @@ Difference = tuple[int, int]  # of two places in a context
 # What one tree predicts: `width` places of a context, from `place` on. It is `chained` if it reads any predicted place.
 TARGET = record("root place width chained first_key stop_key first_term stop_term")
 # A place is predicted as a change from the sum of two others. One that `wraps` goes round, as an angle does.
-PLACE = record("reference inflow wraps size")
+PLACE = record("reference inflow wraps levels")
 # A context goes to `child` if low <= context[plus] - context[minus] <= high, and to the node after that if not.
-# A leaf or a cell has the outcomes first:stop, or else a mean. `doubt` is the chance that a pair which has not been
-# tried does something else, `risk` is the part of that which a greedy choice should fear, and `blur` is the variance of
+# A leaf or a cell has the outcomes first:stop, or else a mean `value`. `doubt` is the chance that an untried pair
+# does something else, `risk` is the part of that which a greedy choice should fear, and `blur` is the variance of
 # the estimate as a share of that of one outcome.
-NODE = record("plus minus low high child first stop", "mean doubt risk blur")
+NODE = record("plus minus low high child first stop", "value doubt risk blur")
 # A cell's key is its leaf's number, plus the sum of these factors times their differences.
 KEY = record("plus minus factor")
 OUTCOME = record("first_change", "chance")
@@ -90,8 +90,8 @@ def level_after(kernel: Kernel, place: int, context: np.ndarray, change: int) ->
     about = kernel.places[unsigned(place)]
     level = context[unsigned(about.reference)] + context[unsigned(about.inflow)] + kernel.changes[unsigned(change)]
     if about.wraps:
-        return level - about.size if level >= about.size else level
-    return min(max(level, 0), about.size - 1)
+        return level - about.levels if level >= about.levels else level
+    return min(max(level, 0), about.levels - 1)
 
 
 @inline
@@ -105,7 +105,7 @@ def reward_of(kernel: Kernel, context: np.ndarray) -> tuple[float, float, float]
     """The mean reward of a whole transition, and its leaf's doubt and blur."""
     target = kernel.targets[ONWARD_REWARD + context[-1]]
     leaf = leaf_of(kernel, target, context)
-    reward = leaf.mean
+    reward = leaf.value
     for at in range(target.first_term, target.stop_term):
         term = kernel.terms[at]
         value = context[term.plus] - context[term.minus]
@@ -136,4 +136,4 @@ def chance_of(kernel: Kernel, context: np.ndarray) -> tuple[float, float]:
 def predicts_allowed(kernel: Kernel, context: np.ndarray) -> bool:
     if not len(kernel.nodes) or kernel.targets[ALLOWED].root == NONE:
         return True
-    return leaf_of(kernel, kernel.targets[ALLOWED], context).mean > 0
+    return leaf_of(kernel, kernel.targets[ALLOWED], context).value > 0
