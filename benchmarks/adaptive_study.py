@@ -3,16 +3,15 @@
 python benchmarks/adaptive_study.py tune-shared single spoiled ablation held-out
 """
 
-import argparse
 import functools
 import itertools
 import tomllib
-from pathlib import Path
 
 import variants
 from defaults_study import TEXTBOOK
 from paper_study import AS_TABLES, SAMPLED, TRIALS, TUNING_SEEDS
 from paper_tables import EXACT_TASKS, markdown, speed_up, steps_text
+from stages import run_stages
 
 import sbq_envs
 from sbq_torch import AdaptiveSBQ, QLearning, Trainer, tune
@@ -49,7 +48,7 @@ def best_single_setting(out):
     return tomllib.loads((out / "shared" / "tuned.toml").read_text())["q-learning"]
 
 
-def tune_shared(out):
+def tune_shared(out, _jobs):
     options = {"steps": 80_000, "settings": AS_TABLES, **SAMPLED}
     tune(EXACT_TASKS, "q-learning", out / "shared", shared=True, trials=TRIALS, seeds=TUNING_SEEDS, **options)
 
@@ -62,7 +61,7 @@ def print_comparison(columns):
     print(markdown(["Task", *columns], rows))
 
 
-def single(out):
+def single(out, _jobs):
     settings = best_single_setting(out)
     baseline = [curves(QLearning, variants.as_table(task), 150_000, settings) for task in EXACT_TASKS]
     print(settings)
@@ -71,7 +70,7 @@ def single(out):
     )
 
 
-def spoiled(out):
+def spoiled(out, _jobs):
     # Labels mean nothing to Q-learning, so its runs on the real tasks are its runs on the permuted ones.
     settings = best_single_setting(out)
     baseline = [curves(QLearning, variants.as_table(task), 150_000, settings) for task in EXACT_TASKS]
@@ -85,7 +84,7 @@ def spoiled(out):
     print_comparison(columns)
 
 
-def ablation(_out):
+def ablation(_out, _jobs):
     changes = {
         "Merging": ({"merge_idle": True}, 60_000),
         "No hope": ({"hope": 1.0}, 60_000),
@@ -99,7 +98,7 @@ def ablation(_out):
     print_comparison(columns)
 
 
-def held_out(out):
+def held_out(out, _jobs):
     rows = []
     for name, (options, steps) in HELD_OUT.items():
         env, row = sbq_envs.make(name, **options), [name, f"{steps:,}"]
@@ -115,10 +114,4 @@ def held_out(out):
 STAGES = {"tune-shared": tune_shared, "single": single, "spoiled": spoiled, "ablation": ablation, "held-out": held_out}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stages", nargs="+", choices=STAGES)
-    parser.add_argument("--out", type=Path, default=Path("runs/paper"))
-    arguments = parser.parse_args()
-    for stage in arguments.stages:
-        print(f"\n{stage}\n", flush=True)
-        STAGES[stage](arguments.out)
+    run_stages(__doc__, STAGES, "runs/paper")

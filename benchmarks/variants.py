@@ -1,4 +1,4 @@
-"""The benchmarks with their structure spoiled: scrambled labels, or added factors that affect nothing."""
+"""Tasks for the studies: the benchmarks with their structure spoiled, and two small tables."""
 
 import dataclasses
 import functools
@@ -28,6 +28,31 @@ def permuted(task):
     labels = np.random.default_rng(0).permutation(env.finite_model().observations)
     model = dataclasses.replace(env.finite_model(), observations=labels, _solved={})
     return TableEnv.from_model(model, env.observation_space)
+
+
+def random_table(states=100, actions=4, outcomes=3):
+    """Each pair has a reward and a few next states of its own, drawn at random."""
+    rng = np.random.default_rng(0)
+
+    def pair():
+        chances, reward = rng.dirichlet(np.ones(outcomes)), rng.random()
+        return [(chance, rng.integers(states), reward, False) for chance in chances]
+
+    table = [[pair() for _ in range(actions)] for _ in range(states)]
+    return TableEnv(table, np.full(states, 1 / states), factors=(10, 10), max_steps=100)
+
+
+def machine_replacement(ages=30, loads=4):
+    """A machine wears faster under a higher load, which drifts. Running it costs more as it wears; a new one costs 40."""
+
+    def pair(wear, load, replaces):
+        wear, cost = (0, 40.0) if replaces else (wear, 0.02 * wear**2)
+        wears = [(0.15 * (load + 1), min(wear + 2, ages - 1)), (1 - 0.15 * (load + 1), wear)]
+        drifts = [(0.1, max(load - 1, 0)), (0.8, load), (0.1, min(load + 1, loads - 1))]
+        return [(first * second, after * loads + to, -cost, False) for first, after in wears for second, to in drifts]
+
+    table = [[pair(wear, load, action) for action in range(2)] for wear in range(ages) for load in range(loads)]
+    return TableEnv(table, np.eye(ages * loads)[0], factors=(ages, loads), max_steps=200)
 
 
 @inline
