@@ -43,7 +43,7 @@ def random_table(states=100, actions=4, outcomes=3):
 
 
 def machine_replacement(ages=30, loads=4):
-    """A machine wears faster under a higher load, which drifts. Running it costs more as it wears; a new one costs 40."""
+    """A machine wears faster under a higher load, which drifts. It costs more as it wears; a new one costs 40."""
 
     def pair(wear, load, replaces):
         wear, cost = (0, 40.0) if replaces else (wear, 0.02 * wear**2)

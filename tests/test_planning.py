@@ -216,3 +216,36 @@ def test_bad_input_is_named():
         PlanningSBQ(SPACE, THREE).dependencies(["stock"])
     with pytest.raises(InputError, match="needs discrete actions"):
         PrioritizedSweeping(SPACE, spaces.Box(0, 1, (1,)))
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_a_wide_factor_that_is_mere_noise_does_not_stop_pooling(ends):
+    space = spaces.MultiDiscrete([2000, 3])
+    obs, actions, _, after, _ = map(np.array, random_transitions(space, 3, 1000, SEEDS[0]))
+    agent = PlanningSBQ(space, THREE).fit(obs, actions, actions == obs[:, 1], after, np.full(1000, ends)).plan()
+    assert (agent.predict(after, deterministic=True)[0] == after[:, 1]).mean() > 0.9
+    assert "factor 1" in agent.dependencies()["reward"]
+
+
+@pytest.mark.parametrize("cls", PLANNERS)
+def test_without_a_discount_it_does_not_wait_for_ever(cls):
+    def work(state, action, rng):
+        done = state[0] + (action and rng.random() < 0.7)
+        return 10.0 if done == 6 else -0.1 * action, (min(done, 5),), done == 6
+
+    agent = cls(spaces.MultiDiscrete([6]), spaces.Discrete(2), gamma=1).fit(*logged(work, 50, SEEDS[0], [6], 2)).plan()
+    assert agent(all_states([6])).argmax(dim=1).all()
+
+
+@pytest.mark.parametrize("cls", PLANNERS)
+def test_values_of_costs_stay_below_zero_however_far_it_looks(cls):
+    env = stepped("criss-cross")
+    trainer = Trainer(build(cls, env, SEEDS[0], gamma=1), env, seed=SEEDS[0])
+    assert all(trainer.train(500).agent.table().values.max() <= 0 for _ in range(6))
+
+
+@pytest.mark.parametrize("cls", PLANNERS)
+def test_an_action_that_was_never_tried_is_not_chosen_to_escape_a_cost(cls):
+    states = np.arange(300) % 3
+    agent = cls(THREE, THREE).fit(states, 0 * states, np.array([-1, -1, -100])[states], (states + 1) % 3, states < 0)
+    assert not agent.plan()([0, 1, 2]).argmax(dim=1).any()

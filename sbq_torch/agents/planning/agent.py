@@ -19,6 +19,7 @@ from .guessing import guess_parts
 from .kernel.joining import no_kernel
 from .kernel.outcomes import new_spread
 from .kernel.trees import Kernel
+from .outlook import LARGEST_GAMMA
 from .planner import HEAD_START, Planned, replan
 from .records import as_records, as_words, words
 from .rule import RULES
@@ -119,7 +120,7 @@ class PrioritizedSweeping(Tables):
             Graph(False, table.directory, table.values, np.zeros(count, PAIR), *no_entries, np.zeros(1, CURSOR)),
             as_records(arrays["schedule"], SCHEDULE),
             as_records(arrays["outlook"], OUTLOOK),
-            float(self.gamma),
+            min(float(self.gamma), LARGEST_GAMMA),
             float(self.planning),
             float(self.greedy_share),
         )

@@ -29,15 +29,14 @@ class Dependencies:
         return "\n".join(f"{effect:{width}}  {', '.join(self[effect]) or '(nothing)'}" for effect in self.rows)
 
 
-def _places_read(kernel: Kernel, target: Any, first_next: int) -> set[int]:
+def _places_read(kernel: Kernel, target: Any) -> set[int]:
     tests, waiting = [], [target.root]
     while waiting:
         if (node := kernel.nodes[waiting.pop()]).child:
             tests.append(node)
             waiting += [node.child, node.child + 1]
     tests += [*kernel.keys[target.first_key : target.stop_key], *kernel.terms[target.first_term : target.stop_term]]
-    # The change in a factor counts as that factor's next value alone.
-    return {test.plus for test in tests} | {test.minus for test in tests if not test.minus < first_next <= test.plus}
+    return {place for test in tests for place in (test.plus, test.minus)}
 
 
 def dependencies_of(kernel: Kernel, names: Sequence[str]) -> Dependencies:
@@ -47,7 +46,7 @@ def dependencies_of(kernel: Kernel, names: Sequence[str]) -> Dependencies:
     table = np.zeros((len(rows), first_next + len(names) + 1), bool)
     table[:ALLOWED, :first_next] = not count
     for at, target in enumerate(kernel.targets):
-        read = list(_places_read(kernel, target, first_next)) if target.root != NONE else []
+        read = list(_places_read(kernel, target)) if target.root != NONE else []
         if at - count >= ONWARD_REWARD:
             table[-1 if at - count == ALLOWED else -2, read] = True
         for place in range(target.place, target.place + target.width):

@@ -176,7 +176,8 @@ def describe(agent: State, row: int, digits: np.ndarray, pairs: Any, first: int,
         for view in range(2):
             unknown = pair.beta * (doubt if view == HOPEFUL else 0.0 if visits else risk)
             total = visits + weight + unknown
-            pair.offset[view] = (own + pooled + unknown * outlook.unknown[view]) / total + correction
+            worth = outlook.unknown[view] if view == HOPEFUL or table.ever_tried[action] else outlook.floor
+            pair.offset[view] = (own + pooled + unknown * worth) / total + correction
             pair.share[view] = agent.gamma / total
         pair.offset[HOPEFUL] += outlook.noise / math.sqrt(visits + 1.0 / (blur + 1.0 / (1.0 + outlook.beta)))
         pair.pooled = weight

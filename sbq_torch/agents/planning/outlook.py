@@ -8,14 +8,10 @@ from sbq_torch.agents import health
 
 from .state import HOPEFUL, SOBER, State, links_of
 
-_LONGEST_HORIZON = 1e4
+LARGEST_GAMMA = 0.9999  # without any discount, waiting for ever is as good as arriving
 _PREDICTABLE = 0.75  # the chance that two tries of a pair agree
 _SEEKING_HOPE = 30  # enough that a small doubt outweighs the cost of finding out
 _PROMISING = 0.05  # of the way from the worst prospect to the best
-
-
-def horizon_of(gamma: float) -> float:
-    return 1 / max(1 - gamma, 1 / _LONGEST_HORIZON)
 
 
 def _is_seeking(links: Any, agreement: float) -> bool:
@@ -25,7 +21,7 @@ def _is_seeking(links: Any, agreement: float) -> bool:
 
 
 def set_outlook(agent: State, optimism: float, agreement: float) -> None:
-    outlook, links, horizon = agent.outlook[0], links_of(agent), horizon_of(agent.gamma)
+    outlook, links, horizon = agent.outlook[0], links_of(agent), 1 / (1 - agent.gamma)
     rewards, ended, spread = links["reward"], links["ended"] > 0, np.sqrt(links["squares"] / links["count"])
     outlook.lowest_reward, outlook.highest_reward = (rewards - 3 * spread).min(), (rewards + 3 * spread).max()
     prospects = np.where(ended, rewards, rewards * horizon)  # of ending so, or of going on like this for ever
@@ -42,7 +38,7 @@ def set_outlook(agent: State, optimism: float, agreement: float) -> None:
     else:
         known = agent.table.values[links["row"], SOBER].min() if agent.schedule[0].plans else np.inf
         worst = max(min(typical, known), prospects.min())
-    outlook.unknown[SOBER] = worst - 1e-3 * scale
+    outlook.unknown[SOBER], outlook.floor = worst - 1e-3 * scale, prospects.min() - 1e-3 * scale
     outlook.unknown[HOPEFUL] = best + optimism * scale * (_SEEKING_HOPE if outlook.seeking else 1)
     outlook.promising = worst + _PROMISING * (best - worst) if ended.any() and best > worst + 1e-3 * scale else np.inf
     outlook.noise = 0.0 if outlook.seeking else optimism * health.mean_error(agent.table.health, agent.policy.steps[0])

@@ -11,7 +11,7 @@ from .evidence import fit_kernel, weigh_kernel
 from .fading import LEAST_BETA
 from .graph import new_plan
 from .kernel.trees import Kernel
-from .outlook import horizon_of, set_outlook
+from .outlook import set_outlook
 from .state import HOPEFUL, SOBER, State, links_of
 from .sweeps import TOTALS, Sweeping, make_plan
 
@@ -44,7 +44,7 @@ def replan(agent: State, factors: Factors, pooling: bool, optimism: float) -> Pl
     sweeping = Sweeping(
         left,
         levels=not ends and outlook.beta > LEAST_BETA,
-        precision=_PRECISION / horizon_of(agent.gamma),
+        precision=_PRECISION * (1 - agent.gamma),
         most_restart=max(outlook.unknown[HOPEFUL] - outlook.unknown[SOBER] - outlook.scale, 0.0),
         totals=np.zeros(2, TOTALS),
     )

@@ -31,7 +31,7 @@ SCHEDULE = record("plans earliest latest urgent due", "savings price news fit_co
 # What holds for all pairs: see `outlook.py`, `fading.py` and `guessing.py`.
 OUTLOOK = record(
     "seeking",
-    "beta reward_beta lowest_reward highest_reward scale noise promising restart caution agreement",
+    "beta reward_beta lowest_reward highest_reward scale noise promising floor restart caution agreement",
     "unknown tolerance guess_level",
 )
 # A pair, as Q = offset + share * onward, where `onward` sums weight * V(next) over the graph's entries up to `stop`.

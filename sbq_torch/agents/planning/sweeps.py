@@ -16,6 +16,8 @@ from .state import HOPEFUL, SOBER
 _ROUNDS = 3
 _GUESS_ROWS = 30_000
 _LUCKIEST = 3  # standard errors
+_OVERSHOOT = 10
+_MOST_HORIZONS = 30  # of sweeps, after which only rounding or the guess can still be moving
 _DAMPING = 0.9  # so that the values of a periodic task settle too
 # A sweep's figures in one view. `change` and `leak` are weighted means; a leak is what a value loses of a rise in all.
 TOTALS = record("", "change leak largest lowest highest")
@@ -48,9 +50,9 @@ def _back_up(plan: Plan, position: int) -> tuple[tuple[float, float], tuple[floa
 
 
 @outline
-def _sweep(plan: Plan, sweeping: Sweeping, backwards: bool) -> None:
+def _sweep(plan: Plan, sweeping: Sweeping, backwards: bool, levels: bool) -> None:
     graph, count, weights = plan.agent.graph, plan.agent.graph.cursor[0].expanded, 0.0
-    into = plan.backed_up if sweeping.levels else graph.values
+    into = plan.backed_up if levels else graph.values
     for totals in sweeping.totals:
         totals.change, totals.leak, totals.largest, totals.lowest, totals.highest = 0.0, 0.0, 0.0, math.inf, -math.inf
     for step in range(count):
@@ -72,7 +74,9 @@ def _sweep(plan: Plan, sweeping: Sweeping, backwards: bool) -> None:
 @outline
 def _level(plan: Plan, view: int, totals: Any) -> None:
     """Where nothing ends, the level of the values would take hundreds of sweeps to settle. Move it there at once."""
-    graph, rise = plan.agent.graph, totals.change / totals.leak if totals.leak > 1e-9 else 0.0
+    graph, rise = plan.agent.graph, totals.change / totals.leak
+    if view == SOBER:
+        rise = min(rise, plan.agent.outlook[0].highest_reward / (1 - plan.agent.gamma) - totals.highest)
     for row in range(graph.directory.used[0]):
         change = plan.backed_up[row, view] - graph.values[row, view] - rise * totals.leak if plan.expanded[row] else 0.0
         graph.values[row, view] += rise + _DAMPING * change
@@ -110,15 +114,21 @@ def _guess_the_rest(plan: Plan, sweeping: Sweeping) -> None:
 def _solve(plan: Plan, sweeping: Sweeping, budget: float) -> bool:
     """Sweep until the values settle or the budget is spent, and return whether they did settle."""
     graph, outlook, sweeps, settled = plan.agent.graph, plan.agent.outlook[0], 0, False
+    levels, first_change, horizon = sweeping.levels, 0.0, 1 / (1 - plan.agent.gamma)
     while not settled and (graph.cursor[0].work < budget or not sweeps):
-        _sweep(plan, sweeping, sweeps % 2 == 1)
+        _sweep(plan, sweeping, sweeps % 2 == 1, levels)
+        change = max(sweeping.totals[SOBER].largest, sweeping.totals[HOPEFUL].largest)
+        first_change = first_change if sweeps else change
         sweeps, settled, restart = sweeps + 1, True, 0.0
         for view, totals in enumerate(sweeping.totals):
             spread = max(totals.highest - totals.lowest, 1e-3 * outlook.scale)
             outlook.tolerance[view] = sweeping.precision[view] * spread
             settled &= totals.largest <= outlook.tolerance[view]
-            if sweeping.levels:
+            if levels:
                 _level(plan, view, totals)
+        # Where states leak very unequally, moving the level can overshoot for ever. Plain sweeps always settle.
+        levels &= change <= _OVERSHOOT * first_change and sweeps < horizon
+        settled |= sweeps > _MOST_HORIZONS * horizon
         # An end does not end exploration: what is still to be learned from a start is hoped for after it.
         for at, row in enumerate(plan.starts):
             restart += plan.start_chances[at] * (graph.values[row, HOPEFUL] - graph.values[row, SOBER])

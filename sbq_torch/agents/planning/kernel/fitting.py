@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from .growing import LEVELS
 from .joining import Target, joined, no_kernel
 from .picking import picks_of
 from .predictors import Predictor, noisy_classes, noisy_mean, steady
-from .references import changes_of, likely_ways, own_way
+from .references import changes_of, graded, likely_ways, own_way
 from .rewards import explain_rewards
 from .sample import Sample, Tree
 from .trees import ACTION, PICKED, PLACE, STATE, ZERO, Difference, Kernel
@@ -53,7 +54,7 @@ class Fit:
         return sum(sample.work for sample in self._samples)
 
     def kernel(self, evidence: Evidence, masks: tuple[np.ndarray, np.ndarray]) -> Kernel:
-        """`masks` are contexts, and whether each one's action is allowed. There is no kernel if a factor defies it."""
+        """`masks` are contexts, and whether each one's action is allowed. There is no kernel if it has no skill."""
         picks = picks_of(evidence.contexts, evidence.rewards[:, 0], self._sizes, self._actions)
         for contexts in (evidence.contexts, masks[0]):
             contexts[:, PICKED] = contexts[np.arange(len(contexts)), picks[contexts[:, ACTION]]]
@@ -61,7 +62,7 @@ class Fit:
         end, by_arrival = self._end(evidence)
         onward = evidence if by_arrival else evidence.ending(False)
         moves = self._moves(onward)
-        if not (moves and self._has_skill(onward, moves)):
+        if not self._has_skill(onward, moves):
             return no_kernel()
         rewards = self._reward(evidence.ending(False), True), self._reward(evidence.ending(True), by_arrival)
         outcomes = [*moves, end] if by_arrival else [end, *moves]
@@ -112,7 +113,7 @@ class Fit:
         sample, found = self._sample(*evidence[:3]), None
         ends, classes = np.unique(sample.contexts[-1], return_inverse=True)
         after = self._factors(sample, self._next) if len(ends) > 1 else []
-        if is_function(keys_of(sample, self._plain(after)), classes):
+        if not ends.all() and is_function(keys_of(sample, self._plain(after)), classes):
             found = steady(sample, sample.tree(after, classes, 2), self._plain(after), classes=classes, size=2)
         by_arrival = found is not None
         if found is None:
@@ -125,9 +126,7 @@ class Fit:
         columns = self._before(sample)
         if events := self._events(sample, evidence.pairs, columns):
             return [events]
-        targets = (self._factor(sample, evidence.pairs, factor, columns) for factor in range(len(self._state)))
-        found = list(itertools.takewhile(lambda target: target.predictor is not None, targets))
-        return found if len(found) == len(self._state) else []
+        return [self._factor(sample, evidence.pairs, factor, columns) for factor in range(len(self._state))]
 
     def _events(self, sample: Sample, pairs: np.ndarray, columns: list[Difference]) -> Target | None:
         """Where a few random events each move many factors, one tree predicts the event."""
@@ -150,20 +149,18 @@ class Fit:
 
     def _factor(self, sample: Sample, pairs: np.ndarray, factor: int, columns: list[Difference]) -> Target:
         """The columns gain this factor's change, since one event may move several factors."""
-        own, place, best = self._state[factor], self._next[factor], None
+        own, place, found = self._state[factor], self._next[factor], []
         size, others = int(self._places["levels"][place]), [other for other in (ACTION, *self._state) if other != own]
         for way in likely_ways(sample, place, own, others, size):
-            changes, classes = np.unique(changes_of(sample.contexts, place, way, size), return_inverse=True)
+            changes, classes, widths = graded(changes_of(sample.contexts, place, way, size))
+            tree = sample.tree(columns, classes, size if widths.max() == 1 else len(changes))
+            found.append(
+                (round(tree.evidence - sample.counts @ np.log(widths)[classes], 6), tree, changes, classes, way)
+            )
             sample.work += 20_000 + 30 * len(classes)
-            if len(changes) <= LEVELS:
-                tree = sample.tree(columns, classes, size)
-                if best is None or tree.evidence > best[0].evidence + 1e-6:
-                    best = tree, changes, classes, way
             if len(changes) == 1:
                 break
-        if best is None:
-            return Target(None)
-        tree, changes, classes, way = best
+        _, tree, changes, classes, way = max(found, key=operator.itemgetter(0))
         predictor, self._places[place] = self._classes(sample, pairs, tree, columns, classes, size), (*way, size)
         if len(changes) > 1:
             self._changes.append((place, way.reference))

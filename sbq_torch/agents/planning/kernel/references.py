@@ -10,11 +10,13 @@ import numpy as np
 
 from sbq_torch.jit import inline, native, unsigned
 
+from .growing import LEVELS
 from .sample import Sample
 from .trees import ACTION, ZERO
 
 _ROWS = 512
 _CELLS = 4096
+_GRADES = 64
 _SMALLEST_STOCK = 6  # levels; a factor with fewer gains nothing from an inflow
 
 
@@ -55,6 +57,18 @@ def _evidence(changes: np.ndarray, groups: np.ndarray, prior: float, tally: np.n
 def changes_of(contexts: np.ndarray, place: int, way: Way, size: int) -> np.ndarray:
     changes = contexts[place] - contexts[way.reference] - contexts[way.inflow]
     return changes % size if way.wraps else changes
+
+
+def graded(changes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The changes that occur, each row's among them, and the width of each. Too many are grouped, as their medians."""
+    values, classes = np.unique(changes, return_inverse=True)
+    if len(values) <= LEVELS:
+        return values, classes, np.ones(len(values))
+    ordered = np.sort(changes)
+    firsts = np.unique(np.searchsorted(ordered, ordered[np.arange(_GRADES) * len(ordered) // _GRADES]))
+    stops = np.append(firsts[1:], len(ordered))
+    classes = np.searchsorted(ordered[firsts], changes, side="right") - 1
+    return ordered[(firsts + stops) // 2], classes, ordered[stops - 1] - ordered[firsts] + 1.0
 
 
 def own_way(contexts: np.ndarray, place: int, own: int, size: int) -> Way:
