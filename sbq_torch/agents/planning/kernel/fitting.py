@@ -180,7 +180,8 @@ class Fit:
         states = first_rows(keys_of(sample, [(place, ZERO) for place in self._state])) if noisy else None
         _, terms, columns, tree, left, variances = explain_rewards(sample, values, negligible, columns, summed, states)
         if noisy:
-            return Target(noisy_mean(sample, tree, self._plain(columns), left, variances), terms=terms)
+            causes = {*tree.columns, *terms[["plus", "minus"]][terms["plus"] != ACTION].tolist()}
+            return Target(noisy_mean(sample, tree, self._plain(columns), left, variances, causes), terms=terms)
         predictor = steady(sample, tree, self._plain(columns), values=left, negligible=negligible)
         return Target(predictor, terms=terms) if predictor else self._reward(evidence, knows_arrival, noisy=True)
 

@@ -1,6 +1,7 @@
 """One target's predictor: a tree, and over it the cells that have been seen."""
 
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from .trees import NODE, OUTCOME, ZERO, Difference
 
 _MOST_UNTESTED = 10  # errors of a tree that are taken for exceptions without any evidence
 _LEAST_DOUBT = 0.1  # of a cell not yet seen: however well a rule has held, walls and doors are exceptions
+_WELL_FILLED_BETA = 5.0
 _MOST_MIXED = 2**20  # cells times classes
 
 
@@ -89,25 +91,40 @@ def noisy_classes(sample: Sample, tree: Tree, choices: list[Difference], classes
     return Predictor(nodes, outcomes, columns if len(keys) else [], keys, hits)
 
 
+def _are_well_filled(sample: Sample, tree: Tree, columns: list[Difference]) -> bool:
+    """Whether the cells in common use are fewer than the root of the number of transitions."""
+    shares = np.bincount(_cells(sample, tree, columns).of_row, sample.counts) / sample.counts.sum()
+    return bool(1 / (shares @ shares) <= math.sqrt(sample.counts.sum()))
+
+
 def noisy_mean(
-    sample: Sample, tree: Tree, choices: list[Difference], values: np.ndarray, variances: np.ndarray | None = None
+    sample: Sample,
+    tree: Tree,
+    choices: list[Difference],
+    values: np.ndarray,
+    variances: np.ndarray | None = None,
+    causes: Collection[Difference] = (),
 ) -> Predictor:
-    """A cell's mean is that of its own rewards and its leaf's mean, which fades."""
+    """A cell's mean is that of its own rewards and its leaf's mean, which fades.
+
+    Well-filled cells of the known `causes` are trusted untested: along a policy's way, their noise averages out, and a
+    tree's bias does not.
+    """
     nodes, keys = _plain_nodes(sample, tree), np.zeros(0, np.int64)
     nodes["value"] = leaf_means(sample, tree, values[:, 0])
     errors = values[:, 0] - nodes["value"][tree.leaves]
     squares = errors**2 + values[:, 1] / sample.counts
-    gains = mean_gains(
-        sample, errors, squares, leaf_means(sample, tree, squares)[tree.leaves] if variances is None else variances
-    )
-    columns, beta = likeliest_columns(sample, tree, choices, gains)
+    variances = leaf_means(sample, tree, squares)[tree.leaves] if variances is None else variances
+    columns, beta = likeliest_columns(sample, tree, choices, mean_gains(sample, errors, squares, variances))
+    known = [choice for choice in choices if choice in causes]
+    if known and set(columns) <= set(known) and _are_well_filled(sample, tree, known):
+        columns, beta = known, min(beta, _WELL_FILLED_BETA)
     if beta < math.inf:
         cells = _cells(sample, tree, columns)
         added, keys = nodes[tree.leaves[cells.firsts]], cells.keys
-        added["value"] += np.bincount(cells.of_row, sample.counts * errors) / (
-            np.bincount(cells.of_row, sample.counts) + beta
-        )
-        added["blur"] = 1 / (1 + beta + np.bincount(cells.of_row, sample.counts))
+        counts = np.bincount(cells.of_row, sample.counts)
+        added["value"] += np.bincount(cells.of_row, sample.counts * errors) / (counts + beta)
+        added["blur"] = 1 / (1 + beta + counts)
         nodes = np.concatenate([nodes, added])
     return Predictor(nodes, np.zeros(0, OUTCOME), columns if len(keys) else [], keys)
 
