@@ -27,9 +27,10 @@ SEEDS = range(20, 30)  # the defaults were chosen on others
 STEPS = {"lost-sales": 3_000_000, "criss-cross": 2_000_000, "sysadmin": 300_000, "perishable": 30_000}
 TUNING_STEPS = {"lost-sales": 1_000_000, "criss-cross": 600_000, "sysadmin": 120_000, "perishable": 10_000}
 TRIALS, TUNING_SEEDS = 60, 2
-SWEEPING_TRIALS = 24  # it has three settings to search, and a step takes a hundred times as long
+# Prioritized sweeping has only three settings to search, and a step takes it a thousand times as long.
+SWEEPING_TRIALS, SWEEPING_TUNING_STEPS, SWEEPING_STEPS = 16, 50_000, 200_000
 BASELINES = ["q-learning@tuned", "prioritized-sweeping@tuned"]
-PLANNING_STEPS = 30_000
+PLANNING_STEPS = 20_000
 # No default was chosen by its results on these.
 HELD_OUT = [
     ("lost-sales", {"demand": "geometric", "lead_time": 2, "penalty": 19, "max_stock": 60, "max_order": 24}),
@@ -44,7 +45,7 @@ def tune_baselines(out, jobs):
     for task, steps in TUNING_STEPS.items():
         for agent, trials, length in (
             ("q-learning", TRIALS, steps),
-            ("prioritized-sweeping", SWEEPING_TRIALS, steps // 4),
+            ("prioritized-sweeping", SWEEPING_TRIALS, min(steps, SWEEPING_TUNING_STEPS)),
         ):
             options = {"steps": length, "eval_every": length // 10, "trials": trials, "seeds": TUNING_SEEDS}
             tune(task, agent, out / "tuning", target=GAP, jobs=jobs, **options)
@@ -54,7 +55,7 @@ def train(out, jobs, agents=(*BASELINES, "sbq", "planning-sbq")):
     runs = []
     for (task, steps), agent in itertools.product(STEPS.items(), agents):
         options = {"settings": out / "tuning" / "tuned.toml"} if agent in BASELINES else {"preset": "none"}
-        steps = {"planning-sbq": PLANNING_STEPS, BASELINES[1]: min(steps, 1_000_000)}.get(agent, steps)
+        steps = {"planning-sbq": PLANNING_STEPS, BASELINES[1]: min(steps, SWEEPING_STEPS)}.get(agent, steps)
         runs += plan_study(task, agent, SEEDS, out / "runs", steps=steps, **options)
     run_study(runs, jobs)
 
@@ -155,7 +156,7 @@ STAGES = {
     "report": report,
     "milestones": milestones,
     "floor": floor,
-    "floor-planning": functools.partial(floor, agents=["prioritized-sweeping", "planning-sbq"], most=30_000),
+    "floor-planning": functools.partial(floor, agents=["prioritized-sweeping", "planning-sbq"], most=10_000),
     "floor-dqn": functools.partial(floor, agents=["dqn"], seeds=SEEDS[:1], tasks=STEPS),
     "ablation": ablation,
     "held-out": held_out,

@@ -4,11 +4,13 @@ python benchmarks/paper_study.py tune-tabular tune-sweeping tune-dqn ship
 python benchmarks/paper_study.py tabular paper adaptive sweeping planning dqn report
 """
 
+import functools
 import shutil
 import tomllib
 from pathlib import Path
 
 import tomli_w
+from paper_tables import EXACT_TASKS, print_tables
 from stages import run_stages
 
 from sbq_torch import plan_study, run_study, tune, write_report
@@ -43,7 +45,7 @@ SWEEPING_STEPS = {
     "taxi": 7000,
 }
 DQN_TRIALS, DQN_TUNING_STEPS, DQN_STEPS = 6, 20_000, 50_000
-TEXTBOOK_GREEDY = {"needs_evidence": False}  # as for the authors' agents
+PLANNER_STEPS = 30_000
 SHORT_BUDGETS = {"network-routing": 20_000, "doorkey": 30_000}
 
 
@@ -79,9 +81,18 @@ def ship(out, _jobs):
     path.write_text(heading + tomli_w.dumps(dict(sorted(preset.items()))))
 
 
-def study(agents, settings=TEXTBOOK_GREEDY, **options):
-    options["settings"] = AS_TABLES | settings
-    return lambda out, jobs: run_study(plan_study(TASKS, agents, range(10), out / "runs", **options), jobs)
+def study(agents):
+    settings = AS_TABLES | {"needs_evidence": False}  # as for the authors' agents
+    return lambda out, jobs: run_study(plan_study(TASKS, agents, range(10), out / "runs", settings=settings), jobs)
+
+
+def planner(agent, out, jobs):
+    """It is scored more often, since some tasks take it only a few hundred steps."""
+    runs = []
+    for task in TASKS:
+        options = {"eval_every": 20, "eval_growth": 0.05, "steps": PLANNER_STEPS} if task in EXACT_TASKS else {}
+        runs += plan_study(task, agent, range(10), out / "runs", settings={task: AS_TABLES.get(task, {})}, **options)
+    run_study(runs, jobs)
 
 
 def dqn(out, jobs):
@@ -93,8 +104,6 @@ def dqn(out, jobs):
 
 
 def report(out, _jobs):
-    from paper_tables import print_tables
-
     write_report(out / "runs")
     shutil.copy(out / "runs" / "curves.png", ROOT / "docs" / "results.png")
     print_tables(out / "runs", TASKS)
@@ -108,8 +117,8 @@ STAGES = {
     "tabular": study(["q-learning", "sbq"]),
     "paper": study(["q-learning@paper", "sbq@paper"]),
     "adaptive": study(["adaptive-sbq"]),
-    "sweeping": study(["prioritized-sweeping"], {}, eval_every=20),  # some tasks take them only a few hundred steps
-    "planning": study(["planning-sbq"], {}, eval_every=20),
+    "sweeping": functools.partial(planner, "prioritized-sweeping"),
+    "planning": functools.partial(planner, "planning-sbq"),
     "dqn": dqn,
     "report": report,
 }

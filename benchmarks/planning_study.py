@@ -84,7 +84,7 @@ def operations(_out, _jobs):
 def hard_queues(_out, _jobs):
     env = sbq_envs.make("criss-cross", arrival=0.9, max_queue=100, max_steps=100_000)
     model, rows = env.finite_model(), []
-    for gamma, steps, seeds in ((0.9999, 1_000_000, SEEDS), (0.99, 300_000, SEEDS[:2])):
+    for gamma, steps, seeds in ((0.9999, 1_000_000, SEEDS[:5]), (0.99, 1_000_000, SEEDS[:1])):
         trainers = (trainer_for("planning-sbq", env, seed, {"gamma": gamma}).train(steps) for seed in seeds)
         costs = [-model.greedy_average(trainer.agent) for trainer in trainers]
         rows.append([str(gamma), f"{steps:,}", str(len(seeds)), mean_and_worst(costs)])
