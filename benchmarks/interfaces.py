@@ -5,6 +5,7 @@ python benchmarks/interfaces.py [agents] [report]
 
 import copy
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -17,13 +18,28 @@ import torch
 from paper_tables import markdown
 
 import sbq_envs
-from sbq_torch import DQN, SBQ, AdaptiveSBQ, QLearning, QMeasure, Trainer, evaluate, load, plan_study, write_report
+from sbq_torch import (
+    DQN,
+    SBQ,
+    AdaptiveSBQ,
+    PlanningSBQ,
+    PrioritizedSweeping,
+    QLearning,
+    QMeasure,
+    Trainer,
+    evaluate,
+    load,
+    plan_study,
+    write_report,
+)
 
 TASKS = {
     "taxi": ("taxi", {}),
     "DNA of length 10": ("dna-promoter", {"length": 10}),
     "inventory": ("inventory", {"max_order": 2}),
 }
+AGENTS = [QLearning, SBQ, AdaptiveSBQ, PrioritizedSweeping, PlanningSBQ, QMeasure, DQN]
+ROWS = {DQN: 1200, PrioritizedSweeping: 20_000, PlanningSBQ: 20_000}  # the others get the whole log
 
 
 def seconds(work):
@@ -48,7 +64,7 @@ def random_log(env, rows):
 def measure(cls, env, log, folder):
     """Microseconds per step or row, and milliseconds to save and load."""
     agent = cls(env.observation_space, env.action_space, seed=0)
-    log = log[: 1200 if cls is DQN else None]
+    log = log[: ROWS.get(cls)]
     columns, few = [np.array(column) for column in zip(*log, strict=True)], log[: len(log) // 10]
 
     def by_hand():
@@ -80,7 +96,7 @@ def agents():
     for label, (name, options) in TASKS.items():
         env = sbq_envs.make(name, **options)
         log = random_log(env, 100_000)
-        for cls in (QLearning, SBQ, AdaptiveSBQ, QMeasure, DQN):
+        for cls in (cls for cls in AGENTS if os.environ.get("ONLY", "") in cls.__name__):
             with tempfile.TemporaryDirectory() as folder:
                 rows.append([f"{cls.__name__}, {label}", *measure(cls, env, log, Path(folder))])
             print(*rows[-1], file=sys.stderr)

@@ -4,6 +4,7 @@ python benchmarks/paper_study.py tune-tabular tune-sweeping tune-dqn ship
 python benchmarks/paper_study.py tabular paper adaptive sweeping planning dqn report
 """
 
+import dataclasses
 import functools
 import shutil
 import tomllib
@@ -90,8 +91,11 @@ def planner(agent, out, jobs):
     """It is scored more often, since some tasks take it only a few hundred steps."""
     runs = []
     for task in TASKS:
-        options = {"eval_every": 20, "eval_growth": 0.05, "steps": PLANNER_STEPS} if task in EXACT_TASKS else {}
-        runs += plan_study(task, agent, range(10), out / "runs", settings={task: AS_TABLES.get(task, {})}, **options)
+        steps, protocol = (PLANNER_STEPS, {"eval_every": 20}) if task in EXACT_TASKS else (None, {})
+        for run in plan_study(
+            task, agent, range(10), out / "runs", steps=steps, settings={task: AS_TABLES.get(task, {})}
+        ):
+            runs.append(dataclasses.replace(run, protocol=run.protocol | protocol))
     run_study(runs, jobs)
 
 

@@ -35,7 +35,7 @@ class PrioritizedSweeping(Tables):
 
     planning: the most work per step, on average, in backups. What a step does not use is saved for whole plans.
     optimism: how far the unknown is hoped to exceed the best that has been seen, on the scale of the task's rewards.
-    greedy_share: the share of the time for which it follows its greedy policy, where that leads to a good end.
+    greedy_share: the share of the time for which it follows its greedy policy, where that leads to a goal.
     bins: how Box axes are cut; see `Binning`.
     """
 
