@@ -53,11 +53,10 @@ class PrioritizedSweeping(Tables):
                 f"{type(self).__name__} pools over at most {MAX_POOLED_FACTORS} factors, not {self.axes.size:,}; "
                 "encode them in fewer, or pass pooling=False"
             )
-        for name, dtype in dict(
-            q=float, hopeful_q=float, surplus=float, pooled=float, visits=np.int64, forbidden=bool
-        ).items():
+        for name in ("q", "hopeful_q", "surplus", "pooled"):
+            self.add_table(name)
+        for name, dtype in dict(visits=np.int64, first_link=np.int32, forbidden=bool).items():
             self.add_table(name, dtype=dtype)
-        self.add_table("first_link", dtype=np.int32)
         for name, columns in dict(shares=2 * self.actions.count, state_values=2, priorities=1).items():
             self.add_table(name, columns=columns)
         for name, columns in dict(state_notes=words(ROW), heap=1, heap_places=1).items():
@@ -183,7 +182,7 @@ class PlanningSBQ(PrioritizedSweeping):
         return dependencies_of(self._kernel(), names)
 
     def labelled_maps(self, factor_names: list[str]) -> dict[str, tuple[torch.Tensor, list[str], list[str]]]:
+        if not self.pooling:
+            return {}
         found = self.dependencies(factor_names)
-        return (
-            {"kernel/dependencies": (torch.from_numpy(found.table), found.rows, found.columns)} if self.pooling else {}
-        )
+        return {"kernel/dependencies": (torch.from_numpy(found.table), found.rows, found.columns)}

@@ -34,11 +34,8 @@ class Plan(NamedTuple):
 
 def new_plan(agent: State, factors: Factors, budget: float) -> Plan:
     """It has room for all that the budget could write. Memory that is never written costs nothing."""
-    table, (seen, links), width = (
-        agent.table,
-        (agent.table.directory.used[0], agent.table.link_count[0]),
-        len(factors.sizes),
-    )
+    table, width = agent.table, len(factors.sizes)
+    seen, links = table.directory.used[0], table.link_count[0]
     actions, starts = table.q.shape[1], np.flatnonzero(table.rows["starts"][:seen])
     # Episodes may also begin in mixtures of the starts seen, which no transition need lead to.
     draws = np.random.default_rng(agent.schedule[0].plans).integers(len(starts), size=(_MIXED_STARTS, width))
@@ -153,10 +150,9 @@ def reorder(plan: Plan) -> None:
             pairs, entry = pairs_at(plan, position)
             for action, pair in enumerate(pairs):
                 taken = 1.0 if action == best[position] else _DETOUR * (step == _FLOW_STEPS - 1)
+                flow = taken * now[plan.order[position]] * pair.share[SOBER]
                 for at in range(entry, pair.stop if taken else entry):
-                    later[graph.next_rows[at]] += (
-                        taken * now[plan.order[position]] * pair.share[SOBER] * graph.weights[at]
-                    )
+                    later[graph.next_rows[at]] += flow * graph.weights[at]
                 entry = pair.stop
         now, later = later, now
     queue.size[0] = 0

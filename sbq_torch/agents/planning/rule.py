@@ -42,10 +42,8 @@ def _settle(agent: State, row: int) -> None:
     while at:
         link = table.links[at]
         if table.rows[link.row].samples and not table.forbidden[link.row, link.action]:
-            shares, weight = (
-                table.shares[link.row, link.action],
-                link.count + table.pooled[link.row, link.action] * link.chance,
-            )
+            shares = table.shares[link.row, link.action]
+            weight = link.count + table.pooled[link.row, link.action] * link.chance
             table.q[link.row, link.action] += weight * shares[SOBER] * sober
             table.hopeful_q[link.row, link.action] += weight * shares[HOPEFUL] * hopeful
             raise_priority(agent.queue, link.row, weight * shares[SOBER] * urgency, 1.0)

@@ -16,7 +16,7 @@ from .state import HOPEFUL, SOBER
 _ROUNDS = 3
 _GUESS_ROWS = 30_000
 _LUCKIEST = 3  # standard errors
-_OVERSHOOT = 10
+_OVERSHOOT = 10  # times the first sweep's change
 _MOST_HORIZONS = 30  # of sweeps, after which only rounding or the guess can still be moving
 _DAMPING = 0.9  # so that the values of a periodic task settle too
 # A sweep's figures in one view. `change` and `leak` are weighted means; a leak is what a value loses of a rise in all.

@@ -85,21 +85,16 @@ def additive_terms(
         Packed(_Design(sample.codes, sample.places(columns), first_level, counts, rewards, leaves, *written, *scratch))
     )
     products, sums = written
-    products = (
-        products + np.tril(products, -1).T - sums.T @ (sums / np.maximum(np.bincount(leaves, counts), 1e-300)[:, None])
-    )
+    between_leaves = sums.T @ (sums / np.maximum(np.bincount(leaves, counts), 1e-300)[:, None])
+    products = products + np.tril(products, -1).T - between_leaves
     weights, steps = _stepwise(products, trust @ values[:, 1], counts @ rewards**2, sample.counts.sum(), most)
     sample.work += 100_000 + len(counts) * len(columns) ** 2 + (steps + 2) * (20_000 + size**2)
 
-    terms, column = (
-        np.zeros(size - 1, TERM),
-        np.append(np.arange(len(columns)), np.repeat(np.arange(len(columns)), listed)),
-    )
+    terms = np.zeros(size - 1, TERM)
+    column = np.append(np.arange(len(columns)), np.repeat(np.arange(len(columns)), listed))
     terms["plus"], terms["minus"], terms["linear"] = plus[column], minus[column], np.arange(size - 1) < len(columns)
-    terms["level"], terms["weight"] = (
-        lowest[column] + np.arange(size - 1) - first_level[column],
-        weights / 2.0 ** shift[column],
-    )
+    terms["level"] = lowest[column] + np.arange(size - 1) - first_level[column]
+    terms["weight"] = weights / 2.0 ** shift[column]
     return terms[weights != 0]
 
 

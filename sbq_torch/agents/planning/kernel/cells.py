@@ -110,10 +110,8 @@ def _gains(draws: _Draws, betas: np.ndarray, gains: np.ndarray) -> None:
 
 def class_gains(sample: Sample, classes: np.ndarray, chances: np.ndarray) -> Gains:
     def gains(keys: np.ndarray, rows: Any, betas: np.ndarray) -> np.ndarray:
-        groups, found = (
-            (first_rows(keys), first_rows(keys + key_factor(ZERO, ZERO) * classes[rows])),
-            np.zeros(len(betas)),
-        )
+        groups = first_rows(keys), first_rows(keys + key_factor(ZERO, ZERO) * classes[rows])
+        found = np.zeros(len(betas))
         _gains(Packed(_Draws(*groups, sample.counts[rows], chances[rows], np.zeros((2, len(keys))))), betas, found)
         return found
 

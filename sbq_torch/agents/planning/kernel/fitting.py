@@ -136,16 +136,14 @@ class Fit:
             ways = [(place, own_way(contexts, place, own, size), size) for own, place, size in places]
             changes = np.array([changes_of(contexts, *way) for way in ways])
             firsts, classes = np.unique(first_rows(sample.mixed(changes)), return_inverse=True)
-            if len(firsts) > min(2 * changes.any(axis=1).sum(), LEVELS) or changes[:, firsts].astype(
-                bool
-            ).sum() < 2 * len(firsts):
+            are_few = len(firsts) <= min(2 * changes.any(axis=1).sum(), LEVELS)
+            if not are_few or np.count_nonzero(changes[:, firsts]) < 2 * len(firsts):
                 return None
         self._places[self._next] = [(*way, size) for _, way, size in ways]
         self._changes += zip(self._next, self._state, strict=True)
         tree = sample.tree(columns, classes, len(firsts))
-        return Target(
-            self._classes(sample, pairs, tree, columns, classes, len(firsts)), self._next.start, changes.T[firsts]
-        )
+        predictor = self._classes(sample, pairs, tree, columns, classes, len(firsts))
+        return Target(predictor, self._next.start, changes.T[firsts])
 
     def _factor(self, sample: Sample, pairs: np.ndarray, factor: int, columns: list[Difference]) -> Target:
         """The columns gain this factor's change, since one event may move several factors."""
@@ -154,9 +152,8 @@ class Fit:
         for way in likely_ways(sample, place, own, others, size):
             changes, classes, widths = graded(changes_of(sample.contexts, place, way, size))
             tree = sample.tree(columns, classes, size if widths.max() == 1 else len(changes))
-            found.append(
-                (round(tree.evidence - sample.counts @ np.log(widths)[classes], 6), tree, changes, classes, way)
-            )
+            evidence = round(tree.evidence - sample.counts @ np.log(widths)[classes], 6)
+            found.append((evidence, tree, changes, classes, way))
             sample.work += 20_000 + 30 * len(classes)
             if len(changes) == 1:
                 break
@@ -191,6 +188,5 @@ class Fit:
         sample = self._sample(contexts, np.ones(len(allowed)), np.ones(len(allowed)))
         columns, values = self._before(sample), np.column_stack([allowed - 0.499, np.zeros(len(allowed))])
         tree, plain = sample.tree(columns, values=values, negligible=0.1), self._plain(columns)
-        return Target(
-            steady(sample, tree, plain, values=values, negligible=0.1) or noisy_mean(sample, tree, plain, values)
-        )
+        certain = steady(sample, tree, plain, values=values, negligible=0.1)
+        return Target(certain or noisy_mean(sample, tree, plain, values))

@@ -131,11 +131,9 @@ def spread_out(kernel: Kernel, spread: Spread, samples: int, exact: bool) -> int
                 continue
             if target.chained or not known:
                 leaf, known = leaf_of(kernel, target, context), True
-            branch.doubt, branch.risk, branch.blur = (
-                branch.doubt + leaf.doubt,
-                branch.risk + leaf.risk,
-                branch.blur + leaf.blur,
-            )
+            branch.doubt += leaf.doubt
+            branch.risk += leaf.risk
+            branch.blur += leaf.blur
             if leaf.stop == leaf.first + 1:
                 _write(kernel, target, kernel.outcomes[unsigned(leaf.first)], context)
             else:

@@ -49,12 +49,8 @@ def _shares(table: np.ndarray) -> np.ndarray:
 
 def _with_outcomes(nodes: Any, owners: np.ndarray, classes: np.ndarray, chances: np.ndarray) -> Any:
     outcomes, bounds = np.zeros(len(owners), OUTCOME), np.searchsorted(owners, np.arange(len(nodes) + 1))
-    outcomes["first_change"], outcomes["chance"], nodes["first"], nodes["stop"] = (
-        classes,
-        chances,
-        bounds[:-1],
-        bounds[1:],
-    )
+    outcomes["first_change"], outcomes["chance"] = classes, chances
+    nodes["first"], nodes["stop"] = bounds[:-1], bounds[1:]
     return outcomes
 
 
@@ -76,10 +72,8 @@ def noisy_classes(sample: Sample, tree: Tree, choices: list[Difference], classes
     keys, hits = np.zeros(0, np.int64), (table[tree.leaves, classes] - sample.support) / np.maximum(rest, 1)
     if beta < math.inf and len((cells := _cells(sample, tree, columns)).keys) * shares.shape[1] <= _MOST_MIXED:
         leaves, keys = tree.leaves[cells.firsts], cells.keys
-        own, scatter = (
-            _table(cells.of_row, len(keys), classes, sample.counts),
-            (1 - (shares**2).sum(axis=1)) / (1 + beta),
-        )
+        own = _table(cells.of_row, len(keys), classes, sample.counts)
+        scatter = (1 - (shares**2).sum(axis=1)) / (1 + beta)
         added = np.zeros(len(keys), NODE)
         added["doubt"] = scatter[leaves] * beta / (beta + own.sum(axis=1))
         added["blur"] = 1 / (1 + beta + own.sum(axis=1))
@@ -139,6 +133,7 @@ def steady(sample: Sample, tree: Tree, choices: list[Difference], **target: Any)
     varies = np.ptp(values) > negligible
     ranked = sorted(choices, key=lambda column: rank.get(column, -len(rank))) if varies else []
     columns = fewest_columns(sample, ranked, values, negligible)
+    # The tree may test only what the cells know, so that each cell lies in one leaf.
     settled = [
         column
         for column in sample.known
@@ -151,6 +146,7 @@ def steady(sample: Sample, tree: Tree, choices: list[Difference], **target: Any)
     classes = np.unique(np.round(values / (negligible or 1)), return_inverse=True)[1]
     alike = np.unique(tree.leaves * (classes.max() + 1) + classes, return_inverse=True)[1]  # the same leaf and value
     rows_alike, cells_alike = (np.bincount(rows)[alike[cells.firsts]] for rows in (alike, alike[cells.firsts]))
+    # How unlikely it is that cells would have repeated their values, if those were random draws from their leaves.
     agreements = np.bincount(cells.of_row, sample.counts) - 1
     tested = -(agreements * np.log(rows_alike / np.bincount(tree.leaves)[leaves])).sum()
     usual, order = np.zeros(count, np.int64), np.argsort(cells_alike, kind="stable")
@@ -158,6 +154,7 @@ def steady(sample: Sample, tree: Tree, choices: list[Difference], **target: Any)
     is_usual = alike == alike[cells.firsts[usual]][tree.leaves]
     if np.count_nonzero(~is_usual) > _MOST_UNTESTED and tested < 2 * len(columns):
         return None
+    # By the rule of succession: a leaf's chance of another exception, and a cell's of having been drawn too wide.
     nodes, in_leaf = np.concatenate([tree.nodes, np.zeros(len(leaves), NODE)]), np.bincount(leaves, minlength=count)
     nodes["doubt"] = np.append(1 - cells_alike[usual] / (in_leaf + 1), 1 / (1 + rows_alike)).clip(0, 1)
     nodes["risk"] = nodes["doubt"] * varies
@@ -170,6 +167,5 @@ def steady(sample: Sample, tree: Tree, choices: list[Difference], **target: Any)
     sample.work += 100_000 + 60 * len(values)
     if not varies:
         return Predictor(nodes[count:], outcomes, [], np.zeros(0, np.int64))
-    return Predictor(
-        nodes, outcomes, cells.columns, cells.keys, is_usual | (np.bincount(cells.of_row)[cells.of_row] > 1)
-    )
+    hits = is_usual | (np.bincount(cells.of_row)[cells.of_row] > 1)
+    return Predictor(nodes, outcomes, cells.columns, cells.keys, hits)

@@ -67,11 +67,8 @@ class Sample:
         variances: np.ndarray | None = None,
     ) -> Tree:
         """For `classes` out of `size` possible ones, or else for `values`, whose noise may have known `variances`."""
-        rows, kinds, places = (
-            len(self.counts),
-            int(classes.max()) + 1 if len(classes) else MEAN_TALLY,
-            self.places(columns),
-        )
+        rows, places = len(self.counts), self.places(columns)
+        kinds = int(classes.max()) + 1 if len(classes) else MEAN_TALLY
         job = Job(
             self.codes,
             places,
