@@ -5,7 +5,6 @@ python benchmarks/operations_study.py floor floor-planning floor-dqn
 """
 
 import functools
-import itertools
 import math
 from pathlib import Path
 
@@ -27,10 +26,7 @@ SEEDS = range(20, 30)  # the defaults were chosen on others
 STEPS = {"lost-sales": 3_000_000, "criss-cross": 2_000_000, "sysadmin": 300_000, "perishable": 30_000}
 TUNING_STEPS = {"lost-sales": 1_000_000, "criss-cross": 600_000, "sysadmin": 120_000, "perishable": 10_000}
 TRIALS, TUNING_SEEDS = 60, 2
-# Prioritized sweeping has only three settings to search, and a step takes it a thousand times as long.
-SWEEPING_TRIALS, SWEEPING_TUNING_STEPS, SWEEPING_STEPS = 16, 50_000, 200_000
-BASELINES = ["q-learning@tuned", "prioritized-sweeping@tuned"]
-PLANNING_STEPS = 20_000
+TUNED = "q-learning@tuned"
 # No default was chosen by its results on these.
 HELD_OUT = [
     ("lost-sales", {"demand": "geometric", "lead_time": 2, "penalty": 19, "max_stock": 60, "max_order": 24}),
@@ -41,32 +37,26 @@ HELD_OUT = [
 ]
 
 
-def tune_baselines(out, jobs):
+def tune_baseline(out, jobs):
     for task, steps in TUNING_STEPS.items():
-        for agent, trials, length in (
-            ("q-learning", TRIALS, steps),
-            ("prioritized-sweeping", SWEEPING_TRIALS, min(steps, SWEEPING_TUNING_STEPS)),
-        ):
-            options = {"steps": length, "eval_every": length // 10, "trials": trials, "seeds": TUNING_SEEDS}
-            tune(task, agent, out / "tuning", target=GAP, jobs=jobs, **options)
+        options = {"steps": steps, "target": GAP, "trials": TRIALS, "seeds": TUNING_SEEDS}
+        tune(task, "q-learning", out / "tuning", eval_every=steps // 10, jobs=jobs, **options)
 
 
-def train(out, jobs, agents=(*BASELINES, "sbq", "planning-sbq")):
+def train(out, jobs):
     runs = []
-    for (task, steps), agent in itertools.product(STEPS.items(), agents):
-        options = {"settings": out / "tuning" / "tuned.toml"} if agent in BASELINES else {"preset": "none"}
-        steps = {"planning-sbq": PLANNING_STEPS, BASELINES[1]: min(steps, SWEEPING_STEPS)}.get(agent, steps)
-        runs += plan_study(task, agent, SEEDS, out / "runs", steps=steps, **options)
+    for task, steps in STEPS.items():
+        runs += plan_study(task, "sbq", SEEDS, out / "runs", steps=steps, preset="none")
+        runs += plan_study(task, TUNED, SEEDS, out / "runs", steps=steps, settings=out / "tuning" / "tuned.toml")
     run_study(runs, jobs)
 
 
 def report(out, _jobs):
     write_report(out / "runs", target=GAP)
-    results, agents = read_results(out / "runs"), [*BASELINES, "sbq", "planning-sbq"]
+    results, agents = read_results(out / "runs"), [TUNED, "sbq"]
     curves = {agent: [results.group(task, agent).curves for task in STEPS] for agent in agents}
     rows = [[task, *(steps_text(curves[agent][at], GAP) for agent in agents)] for at, task in enumerate(STEPS)]
-    for base in BASELINES:
-        rows.append([f"times fewer than {base}", *(speed_up(curves[agent], curves[base], GAP) for agent in agents)])
+    rows.append(["times fewer", *(speed_up(curves[agent], curves[TUNED], GAP) for agent in agents)])
     print(markdown([f"Steps to a gap of {GAP}", *agents], rows))
     picture = policy_picture(read_policy_table(results.group("lost-sales", "sbq").first_run))
     picture.save(Path(__file__).parents[1] / "docs" / "lost-sales-policy.png")
@@ -151,7 +141,7 @@ def held_out(_out, _jobs):
 
 
 STAGES = {
-    "tune": tune_baselines,
+    "tune": tune_baseline,
     "train": train,
     "report": report,
     "milestones": milestones,

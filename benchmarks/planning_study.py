@@ -4,9 +4,10 @@ python benchmarks/planning_study.py operations hard-queues long-lead unstructure
 """
 
 import multiprocessing
-import resource
+import re
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -82,13 +83,14 @@ def operations(_out, _jobs):
 
 
 def hard_queues(_out, _jobs):
-    env = sbq_envs.make("criss-cross", arrival=0.9, max_queue=100, max_steps=100_000)
+    env = sbq_envs.make("criss-cross", arrival=0.9, max_queue=60, max_steps=100_000)
     model, rows = env.finite_model(), []
     for gamma, steps, seeds in ((0.9999, 1_000_000, SEEDS[:5]), (0.99, 1_000_000, SEEDS[:1])):
         trainers = (trainer_for("planning-sbq", env, seed, {"gamma": gamma}).train(steps) for seed in seeds)
         costs = [-model.greedy_average(trainer.agent) for trainer in trainers]
         rows.append([str(gamma), f"{steps:,}", str(len(seeds)), mean_and_worst(costs)])
         print(*rows[-1], costs, flush=True)
+    print(f"The optimum is {-model.optimal_average():.3f}")
     print(markdown(["Discount", "Steps", "Seeds", "Jobs in the system"], rows))
 
 
@@ -111,7 +113,8 @@ def long_lead_run(seed, points=(200_000, 500_000)):
         agent = trainer.train(point - trainer.steps).agent
         cost = simulated_cost(env, lambda states, agent=agent: agent.predict(states, deterministic=True)[0])
         found.append(100 * (cost / heuristic - 1))
-    return [*found, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20]
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())  # ru_maxrss would be the parent's
+    return [*found, int(peak[1]) / 2**20]
 
 
 def long_lead(_out, jobs):

@@ -13,6 +13,7 @@ from .trees import NODE, OUTCOME, ZERO, Difference
 _MOST_UNTESTED = 10  # errors of a tree that are taken for exceptions without any evidence
 _LEAST_DOUBT = 0.1  # of a cell not yet seen: however well a rule has held, walls and doors are exceptions
 _WELL_FILLED_BETA = 5.0
+_WIDE = 64  # levels
 _MOST_MIXED = 2**20  # cells times classes
 
 
@@ -132,6 +133,7 @@ def steady(sample: Sample, tree: Tree, choices: list[Difference], **target: Any)
     negligible, rank = target.get("negligible", 0.0), {column: -at for at, column in enumerate(tree.columns)}
     varies = np.ptp(values) > negligible
     ranked = sorted(choices, key=lambda column: rank.get(column, -len(rank))) if varies else []
+    ranked.sort(key=lambda column: sample.levels(column) <= _WIDE)  # a wide column can memorise anything
     columns = fewest_columns(sample, ranked, values, negligible)
     # The tree may test only what the cells know, so that each cell lies in one leaf.
     settled = [

@@ -57,6 +57,9 @@ class Sample:
     def places(self, columns: list[Difference]) -> np.ndarray:
         return np.array([self.known[column] for column in columns], np.int64)
 
+    def levels(self, column: Difference) -> int:
+        return self.tests[self.known[column], -1]
+
     def tree(
         self,
         columns: list[Difference],
