@@ -526,3 +526,10 @@ def test_a_setting_is_declared_once(tmp_path):
     assert (load(tmp_path / "agent.pt").penalty, agent.gamma, make(Declared).penalty) == (6, 0.5, 2)
     with pytest.raises(InputError, match="penalty must be at least 0"):
         make(Declared, penalty=-1)
+
+
+@pytest.mark.parametrize("name", sbq_envs.BENCHMARKS)
+def test_every_agent_takes_every_benchmark(name):
+    env = gymnasium.Wrapper(sbq_envs.make(name))  # wrapped, since compiling every pairing would take minutes
+    for cls in (*LEARNERS, RandomAgent):
+        assert Trainer(build(cls, env), env).train(40).agent.steps == 40

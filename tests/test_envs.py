@@ -8,7 +8,7 @@ import pytest
 import scipy.stats
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
-from helpers import LEARNERS, TABULAR, build, random_mdp
+from helpers import TABULAR, build, random_mdp
 from stable_baselines3.common.env_checker import check_env as check_for_sb3
 
 import sbq_envs
@@ -40,8 +40,6 @@ def test_the_contract(name):
     assert play(env, 1) == play(copy.deepcopy(env), 1) != play(env, 2)
     pictures = [(play(env, seed, steps=20), env.render())[1] for seed in range(4)]
     assert pictures[0].dtype == np.uint8 and pictures[0].shape[2] == 3 and np.ptp(pictures, axis=0).any()
-    for cls in (*LEARNERS, RandomAgent):  # wrapped, since compiling every pairing would take minutes
-        assert Trainer(build(cls, env), gymnasium.Wrapper(env)).train(40).agent.steps == 40
 
 
 @pytest.mark.parametrize(
