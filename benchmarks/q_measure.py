@@ -1,6 +1,6 @@
-"""Q-measure-learning: accuracy, time per step, the supremum, inventory, and control beside RL Zoo's DQN.
+"""Q-measure-learning: accuracy, time per step, the supremum and inventory, on the lattice and the exact store.
 
-python benchmarks/q_measure.py [accuracy] [cost] [supremum] [inventory] [control] [zoo]
+python benchmarks/q_measure.py [accuracy] [cost] [supremum] [inventory]
 """
 
 import sys
@@ -8,25 +8,14 @@ import time
 
 import gymnasium
 import numpy as np
-import stable_baselines3
 import torch
 from paper_tables import markdown
-from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.monitor import Monitor
 
 import sbq_envs
 from sbq_torch import QMeasure, Trainer, evaluate
 from sbq_torch.studies.plan import plan_pairs
 
 SEEDS = range(5)
-CONTROL = {"CartPole-v1": 50_000, "MountainCar-v0": 120_000, "Acrobot-v1": 100_000, "Pendulum-v1": 100_000}
-# RL Baselines3 Zoo's tuned DQN (DLR-RM/rl-baselines3-zoo, hyperparams/dqn.yml), all with two layers of 256.
-ZOO_NAMES = "learning_rate batch_size buffer_size learning_starts gamma target_update_interval train_freq gradient_steps exploration_fraction exploration_final_eps"  # noqa: E501
-ZOO = {
-    "CartPole-v1": (2.3e-3, 64, 100_000, 1000, 0.99, 10, 256, 128, 0.16, 0.04),
-    "MountainCar-v0": (4e-3, 128, 10_000, 1000, 0.98, 600, 16, 8, 0.2, 0.07),
-    "Acrobot-v1": (6.3e-4, 128, 50_000, 0, 0.99, 250, 4, -1, 0.12, 0.1),
-}
 
 
 def spread(values, form):
@@ -179,43 +168,8 @@ def inventory():
         print(f"{label} orders, {trainer.steps:,} steps, {trainer.cpu_seconds:.0f} s: {spread(excess, '.2f')} % over")
 
 
-def control():
-    rows = []
-    for name, steps in CONTROL.items():
-        row, presets = (
-            [name, f"{steps:,}"],
-            {preset: plan_pairs(name, "q-measure", preset=preset)[0].agent_settings for preset in ("none", "tuned")},
-        )
-        for preset in presets:
-            if preset == "tuned" and not presets[preset]:
-                row += ["as defaults", ""]
-                continue
-            trainers = [trained(name, seed, steps=steps, preset=preset) for seed in SEEDS]
-            returns = [evaluate(trainer.agent, trainer.env, 50, trainer.seed).returns.mean() for trainer in trainers]
-            row += [spread(returns, ".0f"), f"{np.mean([trainer.cpu_seconds for trainer in trainers]):.1f}"]
-        rows.append(row)
-        print(*row, file=sys.stderr)
-    print(markdown(["Task", "Steps", "Defaults", "CPU s", "Preset", "CPU s"], rows))
-
-
-def zoo():
-    """Stable-Baselines3's own loop, one seed each, with one run of ours beside it for the time."""
-    rows = []
-    for name, values in ZOO.items():
-        settings = dict(zip(ZOO_NAMES.split(), values, strict=True))
-        model = stable_baselines3.DQN(
-            "MlpPolicy", name, seed=0, device="cpu", policy_kwargs={"net_arch": [256, 256]}, **settings
-        )
-        model.set_logger(stable_baselines3.common.logger.Logger(None, []))
-        seconds, ours = timed(lambda: model.learn(CONTROL[name]))[0], trained(name, 0, steps=CONTROL[name]).cpu_seconds  # noqa: B023
-        score = evaluate_policy(model, Monitor(gymnasium.make(name)), 50)[0]
-        rows.append([name, f"{score:.0f}", f"{seconds:.0f}", f"{ours:.1f}", f"{seconds / ours:.0f}x"])
-        print(*rows[-1], file=sys.stderr)
-    print(markdown(["Task", "DQN's return", "DQN's CPU s", "Our CPU s", "Ratio"], rows))
-
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    stages = {stage.__name__: stage for stage in (accuracy, cost, supremum, inventory, control, zoo)}
+    stages = {stage.__name__: stage for stage in (accuracy, cost, supremum, inventory)}
     for stage in sys.argv[1:] or stages:
         stages[stage]()

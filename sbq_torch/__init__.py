@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from .agents.base import Agent as Agent
     from .agents.baselines.dqn import DQN as DQN
     from .agents.baselines.random import RandomAgent as RandomAgent
+    from .agents.baselines.sac import SAC as SAC
     from .agents.compiled import CompiledAgent as CompiledAgent
     from .agents.planning.agent import PlanningSBQ as PlanningSBQ
     from .agents.planning.agent import PrioritizedSweeping as PrioritizedSweeping
@@ -51,6 +52,7 @@ _HOMES = {
     "QMeasure": "agents.q_measure.agent",
     "RandomAgent": "agents.baselines.random",
     "Rules": "agents.rules",
+    "SAC": "agents.baselines.sac",
     "SBQ": "agents.sbq.agent",
     "Setting": "settings.declared",
     "TabularAgent": "agents.tabular.agent",

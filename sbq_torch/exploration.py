@@ -12,7 +12,7 @@ from .schedules import Schedule, value_at
 from .streams import below, uniform
 
 Values = Callable[[Any, np.ndarray, np.ndarray], None]
-_VISIBLE, _SMALLEST = 1e-6, 1e-30  # a difference that float32 still shows
+VISIBLE_GAP, SMALLEST_GAP = 1e-6, 1e-30  # a difference that float32 still shows
 
 
 class Policy(NamedTuple):
@@ -138,7 +138,7 @@ def demote(values: np.ndarray, known: np.ndarray) -> None:
         lowest = min(lowest, values[action] if known[action] else math.inf)
     for action in range(len(values) if lowest < math.inf else 0):
         if not known[action]:
-            values[action] = min(values[action], lowest - max(_VISIBLE * abs(lowest), _SMALLEST))
+            values[action] = min(values[action], lowest - max(VISIBLE_GAP * abs(lowest), SMALLEST_GAP))
 
 
 @functools.cache

@@ -43,6 +43,11 @@ def outline(function: Function) -> Function:
     return make_callable(function, always_inline=False)
 
 
+def vectorised(function: Function) -> Function:
+    """Like `outline`, for loops whose sums may be taken in any order, as vector instructions need."""
+    return make_callable(function, always_inline=False, reorders=True)
+
+
 def is_compilable(function: Any) -> bool:
     """Whether compiled code can call it."""
     return bool(numba.config.DISABLE_JIT) or function in CALLABLE or numba.extending.is_jitted(function)

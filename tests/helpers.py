@@ -10,7 +10,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sbq_envs import TableEnv
-from sbq_torch import DQN, SBQ, AdaptiveSBQ, PlanningSBQ, QLearning, QMeasure
+from sbq_torch import DQN, SAC, SBQ, AdaptiveSBQ, PlanningSBQ, QLearning, QMeasure
 from sbq_torch.cli import main
 from sbq_torch.tasks.description import spaces_of
 
@@ -18,11 +18,13 @@ from sbq_torch.tasks.description import spaces_of
 SEEDS = range(first := int(os.environ.get("FIRST_SEED", "0")), first + 5)
 TABULAR = [QLearning, SBQ, AdaptiveSBQ]
 LEARNERS = [*TABULAR, PlanningSBQ, QMeasure, DQN]
+QUICK_SAC = {"learning_starts": 20, "batch_size": 8, "net_arch": [16], "buffer_size": 150, "train_freq": 4}
 QUICK_DQN = {"learning_starts": 20, "batch_size": 8, "net_arch": [16], "target_update_interval": 30, "buffer_size": 150}
+QUICK = {DQN: QUICK_DQN, SAC: QUICK_SAC}
 
 
 def build(cls, env, seed=0, **settings):
-    return cls(*spaces_of(env), seed=seed, **(QUICK_DQN if cls is DQN else {}) | settings)
+    return cls(*spaces_of(env), seed=seed, **QUICK.get(cls, {}) | settings)
 
 
 def all_states(sizes):

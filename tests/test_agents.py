@@ -12,7 +12,7 @@ import pytest
 import stable_baselines3
 import torch
 from gymnasium import spaces
-from helpers import LEARNERS, QUICK_DQN, TABULAR, assert_same_state, build, cloned_state, random_transitions
+from helpers import LEARNERS, QUICK, QUICK_DQN, TABULAR, assert_same_state, build, cloned_state, random_transitions
 from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -21,6 +21,7 @@ from stable_baselines3.common.monitor import Monitor
 import sbq_envs
 from sbq_torch import (
     DQN,
+    SAC,
     SBQ,
     Agent,
     InputError,
@@ -241,6 +242,35 @@ def test_dqn_learns_exactly_what_stable_baselines_does_from_the_same_transitions
     assert_same_state(ours.networks, theirs.policy)
 
 
+@pytest.mark.parametrize("own", [{}, {"use_sde": True, "ent_coef": 0.1}], ids=["defaults", "state-dependent noise"])
+def test_sac_learns_exactly_what_stable_baselines_does_from_the_same_transitions(own):
+    env = gymnasium.make("Pendulum-v1")
+    ours = build(SAC, env, gamma=0.9, **own)
+    settings = {name: value for name, value in QUICK[SAC].items() if name != "net_arch"} | own
+    policy = {"net_arch": [16], "optimizer_kwargs": {"fused": True}}
+    theirs = stable_baselines3.SAC("MlpPolicy", env, gamma=0.9, policy_kwargs=policy, device="cpu", **settings)
+    theirs.policy.load_state_dict(ours.networks.state_dict())
+    replay, twin, train = theirs.replay_buffer, copy.deepcopy(ours), theirs.train
+
+    def train_on_our_streams(**sizes):
+        with twin.seeded_torch():
+            train(**sizes)
+        twin.rng.integers(2**62)  # the next seed of the noise
+
+    replay.sample = lambda size, env: replay._get_samples(twin.rng.integers(replay.size(), size=size))
+    theirs.train = train_on_our_streams
+    theirs.set_logger(stable_baselines3.common.logger.Logger(None, []))
+    theirs.learn(100)
+    columns = replay.observations, 2 * replay.actions, replay.rewards, replay.next_observations, replay.dones
+    ours.fit(*(column[:100, 0] for column in columns))
+    assert theirs._n_updates == 20
+    assert_same_state(ours.networks, theirs.policy)
+    obs = replay.observations[:9, 0]
+    np.testing.assert_allclose(
+        *(side.predict(obs, deterministic=True)[0] for side in (copy.deepcopy(ours), theirs)), atol=1e-6
+    )
+
+
 GOOD = {"obs": [1, 2], "action": 0, "reward": 1.0, "next_obs": [3, 4], "terminated": False}
 BAD = [
     ("reward", np.nan, "reward"),
@@ -303,6 +333,7 @@ def test_any_observation_is_used_or_refused(obs):
         (SBQ, {"radius": np.nan}, "radius must be a finite number"),
         (SBQ, {"normalize": "no"}, "true or false"),
         (DQN, {"net_arch": 64}, "list the widths"),
+        (SAC, {}, "needs a Box"),
         (QMeasure, {"actions": spaces.Box(0.0, np.inf)}, "bounded Box"),
     ],
 )

@@ -13,6 +13,7 @@ import sbq_envs
 from sbq_envs.dna_promoter import DnaPromoter
 from sbq_torch import (
     DQN,
+    SAC,
     SBQ,
     AdaptiveSBQ,
     Agent,
@@ -189,7 +190,13 @@ def crash_at(step):
 
 @pytest.mark.parametrize(
     ("cls", "name"),
-    [*((cls, "four-room") for cls in LEARNERS), (QMeasure, "Pendulum-v1"), (DQN, "CartPole-v1"), (SBQ, "doorkey")],
+    [
+        *((cls, "four-room") for cls in LEARNERS),
+        (QMeasure, "Pendulum-v1"),
+        (SAC, "Pendulum-v1"),
+        (DQN, "CartPole-v1"),
+        (SBQ, "doorkey"),
+    ],
 )
 def test_resuming_after_a_crash_equals_an_unbroken_run(cls, name, tmp_path):
     def trainer(folder, **options):

@@ -18,7 +18,7 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from numba import TypingError, types
-from numba.core import caching, codegen, compiler, compiler_lock, event, registry, serialize
+from numba.core import caching, codegen, compiler, compiler_lock, cpu_options, event, registry, serialize
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_global
 from numba.extending import infer_getattr, lower_builtin
 
@@ -55,14 +55,15 @@ def _uniquely_named(function: Any) -> FunctionType:
 
 
 @functools.cache
-def make_callable(function: Function, always_inline: bool) -> Function:
-    """Let compiled code call a plain function."""
+def make_callable(function: Function, always_inline: bool, reorders: bool = False) -> Function:
+    """Let compiled code call a plain function. One that `reorders` may regroup its sums and fuse its products."""
 
     @functools.cache
     def compiled(arguments: tuple[types.Type, ...]) -> Any:
         flags, target = compiler.Flags(), registry.cpu_target
         flags.nrt = flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
         flags.error_model, flags.forceinline = "numpy", always_inline
+        flags.fastmath = cpu_options.FastMathOptions({"reassoc", "contract", "nsz"} if reorders else False)
         library = _Unoptimised(target.target_context.codegen(), function.__name__)
         contexts = target.typing_context, target.target_context
         return compiler.compile_extra(*contexts, _uniquely_named(function), arguments, None, flags, {}, library)

@@ -1,5 +1,6 @@
 """What every agent is: a torch module that acts, and learns from one transition at a time."""
 
+import copy
 import functools
 import inspect
 import itertools
@@ -15,9 +16,11 @@ from sbq_torch.errors import InputError
 from sbq_torch.exploration import Policy, acts_at_random, pick, random_action
 from sbq_torch.jit import native
 from sbq_torch.overriding import overrides, takes_keyword
+from sbq_torch.spaces.tensors import vectors_of
 from sbq_torch.storage.checkpoints import write_checkpoint
 
 from . import snapshots
+from .frozen import Frozen, GreedyPolicy
 from .hooks import Hooks, has_values
 from .transitions import Transitions, checked_transitions, finite_reward, truth
 
@@ -105,19 +108,34 @@ class Agent(Hooks):
             require_masks(self, learning=False)
         if self.axes.is_single(observation):
             return act_with(self, observation, not deterministic, self.actions.mask(action_masks)), state
-        rows, masks = self.axes.checked(observation), None if action_masks is None else self.actions.masks(action_masks)
+        on_device = deterministic and self._predicts_on_device(observation)
+        rows: Any = vectors_of(self.axes, observation) if on_device else self.axes.checked(observation)
+        masks = None if action_masks is None else self.actions.masks(action_masks)
         if masks is not None and len(masks) != len(rows):
             raise InputError(f"predict needs an action mask for each of {len(rows)} observations, not {len(masks)}")
+        if on_device:
+            with torch.no_grad():
+                return self.actions.batch(self._greedy_codes(rows.to(self._result_like.device), masks)), state
         return self._act_rows(rows, not deterministic, masks), state
 
     def greedy_values(self, obs: Any) -> torch.Tensor:
         """[batch, actions]: the values whose largest `act` takes when it does not explore. By default, `forward`."""
         return self(obs)
 
+    def greedy_policy(self) -> GreedyPolicy:
+        """A copy of the greedy policy as it is now, in plain torch operations, which `torch.export` accepts."""
+        return GreedyPolicy(self._freeze(), self.axes, self.actions).to(self._result_like.device)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a checkpoint that `sbq_torch.load` reads."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         write_checkpoint(Path(path), {"agent": snapshots.snapshot(self)})
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        for optimizer in snapshots.optimizers(self).values():
+            optimizer.load_state_dict(optimizer.state_dict())  # which casts its state to match the weights
+        return self
 
     # For the trainer, and overridden only by the built-in agents
 
@@ -136,9 +154,24 @@ class Agent(Hooks):
             codes[row] = self.actions.code(act_with(self, self.axes.value(vector), explore, mask))
         return self.actions.batch(codes)
 
+    def _foresee(self, observations: list[Any]) -> None:
+        """`act` is about to be called on these, one for each of a vector's environments."""
+
+    def _predicts_on_device(self, batch: Any) -> bool:
+        """Whether greedy actions for this batch come from `_greedy_codes`, rather than from `_act_rows`."""
+        return False
+
+    def _greedy_codes(self, vectors: torch.Tensor, masks: np.ndarray | None) -> np.ndarray:
+        raise NotImplementedError
+
     def _greedy_on(self) -> Callable[[Any], torch.Tensor] | None:
         """The values whose largest `act` takes when it does not explore, if that is all it does."""
         return self.greedy_values if has_values(self) and not overrides(self, Agent, "act") else None
+
+    def _freeze(self) -> Frozen:
+        if self._greedy_on() is None:
+            raise InputError(f"{type(self).__name__} acts by Python code of its own, which torch cannot record")
+        return _OwnValues(self)
 
     def _mask_obstacle(self, learning: bool) -> str | None:
         """What this agent would need in order to honour action masks."""
@@ -154,6 +187,17 @@ class Agent(Hooks):
     def _counted(self, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool, next_mask: Any) -> None:
         """Count an update that a subclass has made by itself."""
         self._arrays["step_count"][0] += 1
+
+
+class _OwnValues(Frozen):
+    """For an agent whose `forward` is in torch already."""
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        self.agent, self._shape = copy.deepcopy(agent).eval(), agent.observation_space.shape
+
+    def values(self, vectors: torch.Tensor, greedy: bool) -> torch.Tensor:
+        return self.agent.greedy_values(vectors if self._shape is None else vectors.reshape(-1, *self._shape))
 
 
 def act_with(agent: Agent, obs: Any, explore: bool, mask: np.ndarray | None) -> Any:

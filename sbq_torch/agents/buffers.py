@@ -58,6 +58,11 @@ class Buffered(torch.nn.Module):
         self._roles[name] = _Role(grows=True, layout=False, optional=True, first_row=None)
         self._hold(name, array)
 
+    def _drop_buffers(self, names: set[str]) -> None:
+        for name in names:
+            del self._arrays[name], self._roles[name], self._buffers[name]
+        self._forget_views()
+
     def _hold(self, name: str, array: np.ndarray) -> None:
         self._arrays[name] = array
         super().register_buffer(name, torch.from_numpy(array))

@@ -8,14 +8,18 @@ import torch
 
 from sbq_torch.errors import InputError
 from sbq_torch.exploration import Policy
-from sbq_torch.jit import Packed
+from sbq_torch.jit import Packed, native
 from sbq_torch.overriding import overrides
+from sbq_torch.spaces.tensors import is_off_cpu, is_tracing, vectors_of
+from sbq_torch.streams import below
 
 from .base import Agent, require_masks
+from .frozen import Frozen, GreedyPolicy
 from .rules import Batch, Binding, Rules
 from .transitions import Transitions, finite_reward, truth
 
 _ROWS_PER_CALL = 20_000  # Ctrl-C waits for a compiled call to end
+_MANY = (1024,)  # rows
 
 
 class CompiledAgent(Agent):
@@ -57,7 +61,10 @@ class CompiledAgent(Agent):
         """Whether the rules alone say how this agent acts and learns."""
         if explore and callable(self.exploration):
             return False
-        return not (overrides(self, CompiledAgent, "act", "update", "end_episode") or self._overrides_forward())
+        return self._acts_by_rules() and not overrides(self, CompiledAgent, "update", "end_episode")
+
+    def _acts_by_rules(self) -> bool:
+        return not (overrides(self, CompiledAgent, "act") or self._overrides_forward())
 
     def _overrides_forward(self) -> bool:
         """Whether `forward` may give other values than the rules do."""
@@ -76,7 +83,11 @@ class CompiledAgent(Agent):
         binding = self._bound()
         if binding.own_forward or (binding.acts_in_python and explore):
             return super().act(obs, explore, mask)
+        self._look(obs)
         return binding.act(obs, bool(explore), None if mask is None else self.actions.mask(mask))
+
+    def _look(self, obs: Any) -> None:
+        """Work out in Python whatever the rules need in order to act here."""
 
     def update(
         self, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool, next_mask: Any = None
@@ -100,10 +111,68 @@ class CompiledAgent(Agent):
         return self(obs) if self._overrides_forward() else self._values(obs, greedy=True)
 
     def _values(self, obs: Any, greedy: bool) -> torch.Tensor:
-        rows, binding = self.axes.checked(obs), self._bound()
-        out = np.empty((len(rows), self.actions.count or 1))
+        if is_tracing():
+            vectors = vectors_of(self.axes, obs)
+            return self._freeze().on(vectors.device).values(vectors, greedy).to(self._result_like.dtype)
+        if self._reads_on_device(obs):
+            vectors = vectors_of(self.axes, obs).to(self._result_like.device)
+            return self._on_device().values(vectors, greedy).to(self._result_like)
+        return torch.from_numpy(self._compiled_values(self.axes.checked(obs), greedy)).to(self._result_like)
+
+    def _compiled_values(self, rows: np.ndarray, greedy: bool) -> np.ndarray:
+        binding, out = self._bound(), np.empty((len(rows), self.actions.count or 1))
         binding.entry.value_rows(binding.state(), rows, out, greedy)
-        return torch.from_numpy(out).to(self._result_like)
+        return out
+
+    # In torch
+
+    def _torch_obstacle(self) -> str | None:
+        """Why `_in_torch` cannot give the values of the rules."""
+        return "its compiled rules have no twin in torch"
+
+    def _in_torch(self) -> Frozen:
+        raise NotImplementedError
+
+    def _freeze(self) -> Frozen:
+        if obstacle := self._torch_obstacle():
+            raise InputError(f"torch cannot record this {type(self).__name__}: {obstacle}")
+        return self._in_torch()
+
+    def greedy_policy(self) -> GreedyPolicy:
+        if not self._acts_by_rules():
+            return GreedyPolicy(Agent._freeze(self), self.axes, self.actions).to(self._result_like.device)
+        return super().greedy_policy()
+
+    def _on_device(self) -> Frozen:
+        """A copy in torch, which is kept until the agent learns or changes."""
+        binding = self._bound()
+        moment = self.steps, [tensor._version for tensor in self.buffers()]
+        if binding.frozen is None or binding.frozen[0] != moment:
+            binding.frozen = moment, self._freeze().on(self._result_like.device)
+        return binding.frozen[1]
+
+    def _reads_on_device(self, batch: Any) -> bool:
+        """A few rows that are on the CPU already are quicker to read there."""
+        if self._result_like.is_cpu or not (
+            is_off_cpu(batch) or (hasattr(batch, "shape") and batch.shape[:1] >= _MANY)
+        ):
+            return False
+        return self._torch_obstacle() is None
+
+    def _predicts_on_device(self, batch: Any) -> bool:
+        return self._reads_on_device(batch) and self._acts_by_rules()
+
+    def _greedy_codes(self, vectors: torch.Tensor, masks: np.ndarray | None) -> np.ndarray:
+        if self.actions.continuous:
+            return self._on_device().best(vectors).double().cpu().numpy()
+        values = self._on_device().values(vectors, True)
+        if masks is not None:
+            values = values.masked_fill(~torch.from_numpy(masks).to(values.device), -torch.inf)
+        generator = torch.Generator(values.device).manual_seed(native(below)(self._acting[0].greedy_stream, 2**24))
+        draws = 1 + torch.rand(values.shape, generator=generator, device=values.device)  # to break ties
+        return (draws * (values == values.amax(dim=1, keepdim=True))).argmax(dim=1).cpu().numpy()
+
+    # Many rows at once
 
     def _act_rows(self, rows: np.ndarray, explore: bool, masks: np.ndarray | None) -> np.ndarray:
         if not self._runs_compiled(explore):

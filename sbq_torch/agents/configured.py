@@ -123,10 +123,13 @@ class Configured(Buffered):
         vars(self).pop("_acting", None)
 
     @contextlib.contextmanager
-    def seeded_torch(self) -> Iterator[None]:
-        """Seed torch's CPU generator from `self.rng`, to build layers, and put it back afterwards."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(self.rng.integers(2**62)))
+    def seeded_torch(self, seed: int | None = None) -> Iterator[None]:
+        """Seed torch's generators, by default from `self.rng`, and put them back afterwards."""
+        seed, device = int(self.rng.integers(2**62)) if seed is None else seed, self._result_like.device
+        indices = [device.index] if device.type == "cuda" else []
+        with torch.random.fork_rng(devices=indices):
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in indices)):
+                generator.manual_seed(seed)
             yield
 
     def get_extra_state(self) -> torch.Tensor:

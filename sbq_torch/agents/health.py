@@ -3,7 +3,7 @@
 import numpy as np
 
 from sbq_torch.errors import DivergenceError
-from sbq_torch.jit import inline
+from sbq_torch.jit import inline, native
 
 MEAN_ERROR, PEAK_ERROR, PEAK_REWARD = range(3)
 _OVERFLOWING = 1e150
@@ -24,6 +24,12 @@ def record(health: np.ndarray, reward: float, error: float) -> bool:
     if not size <= health[PEAK_ERROR]:
         health[PEAK_ERROR] = size
     return size < _OVERFLOWING
+
+
+@native
+def record_all(health: np.ndarray, rewards: np.ndarray, errors: np.ndarray) -> None:
+    for row in range(len(rewards)):
+        record(health, rewards[row], errors[row])
 
 
 def mean_error(health: np.ndarray, steps: int) -> float:

@@ -23,6 +23,7 @@ AGENTS = {
     "planning-sbq": "PlanningSBQ",
     "q-measure": "QMeasure",
     "dqn": "DQN",
+    "sac": "SAC",
     "random": "RandomAgent",
 }
 

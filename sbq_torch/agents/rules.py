@@ -155,6 +155,7 @@ class Binding:
         self.calls = [
             Packed(_Call(state, agent.axes.limits, self.obs, self.next_obs, self._action)) for state in states
         ]
+        self.frozen: tuple[Any, Any] | None = None  # the agent's copy in torch, and when it was made
         self.acts_in_python = callable(agent.exploration)
         self.own_forward = agent._overrides_forward() and not agent.actions.continuous
 

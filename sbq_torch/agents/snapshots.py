@@ -55,7 +55,7 @@ def snapshot(agent: Configured) -> dict[str, Any]:
         "given": plain(agent._call_arguments),
         "changed": plain(changes(agent)),
         "state": agent.state_dict(),
-        "optimizers": {name: weights_only(optimizer.state_dict()) for name, optimizer in _optimizers(agent).items()},
+        "optimizers": {name: weights_only(optimizer.state_dict()) for name, optimizer in optimizers(agent).items()},
         **(agent.checkpoint_extras() if isinstance(agent, SavesMore) else {}),
     }
 
@@ -71,7 +71,7 @@ def restore(agent: Configured, saved: dict[str, Any]) -> None:
     agent.load_state_dict(saved["state"])
     if isinstance(agent, SavesMore):
         agent.restore_extras(saved)
-    for name, optimizer in _optimizers(agent).items():
+    for name, optimizer in optimizers(agent).items():
         optimizer.load_state_dict(saved["optimizers"][name])
     for name, value in saved["changed"].items():
         if name in agent._setting_entries and not is_python_object(value):
@@ -95,5 +95,5 @@ def adopt(agent: Configured, settings: Mapping[str, Any]) -> None:
     agent._forget_views(buffers_changed=False)
 
 
-def _optimizers(agent: Configured) -> dict[str, torch.optim.Optimizer]:
+def optimizers(agent: Configured) -> dict[str, torch.optim.Optimizer]:
     return {name: value for name, value in vars(agent).items() if isinstance(value, torch.optim.Optimizer)}

@@ -73,6 +73,7 @@ class Setting(Generic[Value]):
     def __set__(self, agent: Any, stated: Any) -> None:
         if self.fixed:
             raise InputError(f"{self.name} is fixed once an agent is built; pass it to {type(agent).__name__}(...)")
+        stated = self.automatic(agent) if stated is None and self.automatic else stated
         old, new = agent._setting_entries[self.name], self.entry(stated, chosen=True)
         if agent.steps:
             new.initial, new.chosen = old.initial, old.chosen
@@ -93,9 +94,10 @@ def enter_settings(agent: Any, given: Mapping[str, Any], defaults: Mapping[str, 
         one_of(f"{cls.__name__} setting", name, [known for known in defaults_of(cls) if known != name])
     for name, setting in declared(cls).items():
         stated = given.get(name, defaults.get(name, setting.default))
-        if stated is None and setting.automatic:
-            stated = setting.automatic(agent)
         agent._setting_entries[name] = setting.entry(stated, chosen=name in given)
+    for name, setting in declared(cls).items():
+        if setting.automatic and agent._setting_entries[name].stated is None:
+            agent._setting_entries[name] = setting.entry(setting.automatic(agent), chosen=name in given)
 
 
 def named_arguments(cls: type, args: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:

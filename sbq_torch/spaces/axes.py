@@ -181,6 +181,10 @@ class Axes:
         """Return a batch as a checked [rows, axes] array."""
         return self.check(self.matrix(batch))
 
+    def parts(self, value: Any) -> list[Any]:
+        """The parts of a tuple or dict that is shaped like the space, in the order of the axes."""
+        return [self._part(value, path) for path, _ in self._leaves]
+
     def check(self, matrix: np.ndarray) -> np.ndarray:
         """Return a matrix of valid rows, or name its first bad entry."""
         row = _first_outside(self.limits, matrix)
@@ -200,7 +204,8 @@ class Axes:
         if not self._plain and (isinstance(value, list) or getattr(value, "ndim", 1) > 1):
             return False
         path, leaf = self._leaves[0]
-        return numbers(self.name, self._part(value, path)).ndim <= len(leaf.shape)
+        part = self._part(value, path)
+        return (part if hasattr(part, "ndim") else numbers(self.name, part)).ndim <= len(leaf.shape)
 
     def value(self, vector: np.ndarray) -> Any:
         """Return a vector as the member of the space that it stands for."""

@@ -8,6 +8,7 @@ import torch
 from sbq_torch.errors import InputError
 
 from .axes import Axes
+from .tensors import vectors_of
 
 MAX_FEATURES = 2**20
 
@@ -34,15 +35,13 @@ class Features(torch.nn.Module):
         self.register_buffer("blank", torch.zeros(1, self.size), persistent=False)
 
     def forward(self, obs: Any) -> torch.Tensor:
-        vectors = self.axes.checked(obs)
-        keeps_gradient = torch.is_tensor(obs) and obs.requires_grad
-        return self.encode(obs.reshape(vectors.shape) if keeps_gradient else torch.from_numpy(vectors))
+        return self.encode(vectors_of(self.axes, obs))
 
     def encode(self, vectors: torch.Tensor) -> torch.Tensor:
         """Encode rows that `Axes` has already checked."""
         if not len(self.discrete):
             return vectors.to(self.blank)
-        vectors, blank = vectors.to(self.blank.device), self.blank.expand(len(vectors), -1)
+        vectors, blank = vectors.to(self.blank.device), self.blank.expand(vectors.shape[0], -1)
         if not len(self.box):
             return blank.scatter(1, vectors.long() + self.starts, 1.0)
         out = blank.scatter(1, vectors[:, self.discrete].long() + self.starts, 1.0)

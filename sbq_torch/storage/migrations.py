@@ -25,6 +25,9 @@ def _upgrade_identity(agent: dict[str, Any]) -> None:
         agent["settings"].setdefault("normalize_images", False)  # DQN took images unscaled
     if "initial_value" in agent["settings"] and agent["settings"].keys() & {"bins", "bandwidth"}:
         agent["settings"].setdefault("needs_evidence", False)
+    if {"bandwidth", "step_sizes", "sharpen"} <= agent["settings"].keys():
+        added = {"persistence": 0.0, "features": None, "encoder": None, "encoder_rate": 1e-3}
+        agent["settings"] = added | agent["settings"]
     if {"kernel_alpha", "beta_power", "metric"} <= agent["settings"].keys():
         agent["settings"] = {"quantities": None, "tiles": True} | agent["settings"]
 
@@ -81,6 +84,7 @@ def _q_measure(state: dict[str, Any], prefix: str) -> dict[str, Any]:
         "pending": window[None, :, :3],
         "pairs": window[None, :, 3:],
         "expected": expected[None],
+        "wandering_noise": expected.new_zeros(1, places.shape[1]),
         "allowed": running.new_ones(1, actions).bool(),
         "early_obs": obs,
         "early_actions": places,

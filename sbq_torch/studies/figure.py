@@ -19,7 +19,7 @@ _DASHES = ("-", "--", ":", "-.")
 _COLOURS = matplotlib.color_sequences["tab10"]
 _OTHER_COLOURS = (*_COLOURS[8:], *matplotlib.color_sequences["tab20b"][::4])
 _PLACES = {"qlearning": 0, "sbq": 1, "adaptivesbq": 2, "dqn": 3, "qmeasure": 4, "random": 7, "randomagent": 7}
-_PLACES |= {"prioritizedsweeping": 5, "planningsbq": 6}
+_PLACES |= {"prioritizedsweeping": 5, "planningsbq": 6, "sac": 3}  # no task takes both SAC and DQN
 _MAX_POINTS = 2000  # of a band; finer curves are thinned for it
 _LEVELS: dict[str, Any] = {
     "best": {"color": "0.35", "linestyle": (0, (1, 2))},

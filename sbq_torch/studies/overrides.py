@@ -19,7 +19,7 @@ from sbq_torch.agents.registry import AGENTS
 from sbq_torch.errors import InputError, one_of
 from sbq_torch.settings.plain import plain
 
-PRESETS = ("tuned", "paper", "none")
+PRESETS = {"tuned": ["tuned.toml", "zoo.toml"], "paper": ["paper.toml"], "none": []}
 ENV = "env"  # in place of an agent's name: the setting is the environment's
 
 
@@ -57,14 +57,11 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def preset_overrides(preset: str, env: str) -> list[Override]:
-    if one_of("preset", preset, PRESETS) == "none":
-        return []
-    table = tomllib.loads((importlib.resources.files("sbq_envs") / "presets" / f"{preset}.toml").read_text("utf-8"))
-    return [
-        override
-        for override in scope(table, [env, *table.keys() & gymnasium.registry], ())
-        if override.env in (None, env)
-    ]
+    found = []
+    for file in PRESETS[one_of("preset", preset, list(PRESETS))]:
+        table = tomllib.loads((importlib.resources.files("sbq_envs") / "presets" / file).read_text("utf-8"))
+        found += scope(table, [env, *table.keys() & gymnasium.registry], ())
+    return [override for override in found if override.env in (None, env)]
 
 
 def is_as_tuned(env: str, settings: Mapping[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """One planned run, and how its environment, agent and trainer are made."""
 
 import contextlib
+import copy
 import dataclasses
 import sys
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
+import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import sbq_envs
@@ -91,10 +93,9 @@ class Run:
 
 
 def _resolve(key: str, value: Any, env: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    if (key, value) == ("metric", "benchmark"):
+    if key == "metric" and isinstance(value, str) and value == "benchmark":
         if not isinstance(env, HasMetric):
             raise InputError("this environment carries no metric; use metric=auto")
         return env.metric
-    return import_object(value) if is_import_path(value) else value
+    value = import_object(value) if isinstance(value, str) and is_import_path(value) else value
+    return copy.deepcopy(value) if isinstance(value, torch.nn.Module) else value  # or one run would train the next

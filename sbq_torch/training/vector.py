@@ -102,6 +102,7 @@ class VectorRollout(Lanes):
         if not self.progress.running:
             self._reset()
         actions = []
+        self.agent._foresee([lane.obs for lane in self._lanes])
         for index, lane in enumerate(self._lanes):
             self.agent._env_index[0] = index
             actions.append(calls.act(lane.obs, True, lane.mask) if lane.live else self._filler)

@@ -105,6 +105,12 @@ class AdaptiveSBQ(Adapting):
             curiosity=level.CURIOSITY if table.judges else _CURIOSITY,
         )
 
+    def _unseen_are_alike(self) -> bool:
+        return self.rules is AdaptiveSBQ.rules
+
+    def _heeded_sizes(self) -> list[int]:
+        return np.where(self._arrays["idle"], 1, self._factors.sizes).tolist()
+
     def _default_alpha(self) -> Schedule:
         """Near a discount of 1, Q-learning's default stays large, and broadcasts would spread its noise.
 

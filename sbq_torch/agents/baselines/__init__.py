@@ -1,1 +1,1 @@
-"""Stable-Baselines3's DQN, and the random agent."""
+"""Stable-Baselines3's DQN and SAC, and the random agent."""

@@ -66,6 +66,9 @@ class PrioritizedSweeping(Tables):
     def _pools(self) -> bool:
         return False
 
+    def _unseen_are_alike(self) -> bool:
+        return self.rules is RULES and not self._pools()
+
     def _start(self, factors: Factors) -> None:
         super()._start(factors)
         schedule, outlook = np.zeros(1, SCHEDULE), np.zeros(1, OUTLOOK)

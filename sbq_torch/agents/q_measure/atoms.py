@@ -5,7 +5,6 @@ radius widens whenever the budget is reached.
 """
 
 import ctypes
-import functools
 import math
 import traceback
 from collections.abc import Callable
@@ -16,11 +15,12 @@ import torch
 
 from sbq_torch.errors import InputError
 from sbq_torch.jit import Packed, call_back, inline, native, outline, signed, unsigned
+from sbq_torch.spaces.tensors import is_tracing
 
-from .smoothing import HUGE, View, gaussian
 from .store import MU, NU, Contents, Sums, add
 
 Kernel = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+HUGE = 1e300  # exponents stop here, so that their differences stay numbers
 UNDERFLOW = 750.0  # as a horizon, it passes over only kernels that are 0 anyway
 _FIRST_ROWS = 1024
 _KEPT = 0.85  # of the budget, after merging
@@ -136,9 +136,9 @@ def _merge(atoms: Atoms) -> None:
 def user_exponents(kernel: Kernel, queries: torch.Tensor, states: torch.Tensor) -> torch.Tensor:
     """Minus the log of a user's kernel, checked."""
     values = kernel(queries, states)
-    if not isinstance(values, torch.Tensor) or values.shape != (len(queries), len(states)):
+    if not isinstance(values, torch.Tensor) or values.shape != (queries.shape[0], len(states)):
         raise InputError("kernel(x, y) must return a tensor of shape [len(x), len(y)]")
-    if not ((values >= 0) & values.isfinite()).all():
+    if not is_tracing() and not ((values >= 0) & values.isfinite()).all():
         raise InputError("kernel(x, y) must be finite and never negative")
     return torch.where(values > 0, -values.double().clamp(min=1 / HUGE).log(), HUGE)
 
@@ -201,13 +201,8 @@ class AtomStore:
             atoms.radius[0] *= 2 if atoms.used[0] == before else 1
 
     def contents(self, agent: Any) -> Contents:
-        weights, states, places = (agent.get_buffer(self._prefix + name) for name in self.buffers)
-        used = int(agent.get_buffer(f"{self._prefix}used"))
-        return Contents(states[:used], places[:used], weights[:used])
-
-    def view(self, agent: Any, sigma: torch.Tensor) -> View:
-        exponents = functools.partial(user_exponents, agent.kernel) if agent.kernel else gaussian(sigma)
-        return View(self.contents(agent), exponents, self.horizon, 0.5)
+        weights, states, places = (agent._arrays[name][: agent._arrays["used"][0]] for name in self.buffers)
+        return Contents(states, places, weights)
 
 
 def _kernel_callback(agent: Any, query: np.ndarray, exponents: np.ndarray) -> Any:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from scipy.spatial.distance import cdist
 
 from sbq_torch.errors import InputError
@@ -13,7 +14,10 @@ from sbq_torch.spaces.axes import Axes
 from .atoms import AtomStore
 from .lattice import MAX_SMOOTHED, MAX_WEIGHTS, NARROW, LatticeStore
 
+WIDEST = 1e100  # bandwidth; the narrowest is its inverse
 DEFAULT_BUDGET = 4096
+_FEATURES_FROM = 2  # continuous axes of the state
+_RATIO_ONLY = ("step_sizes", "sharpen", "max_atoms", "kernel")
 _AUTO_SMOOTHED = 4
 _AUTO_WEIGHTS = 2**24
 _DISCRETE_BANDWIDTH = 0.1
@@ -36,9 +40,35 @@ class ActionKernel(NamedTuple):
 
 def checked_bandwidth(name: str, value: Any, axes: int) -> np.ndarray:
     bandwidth = per_axis(name, value, axes)
-    if not ((bandwidth >= 1e-100) & (bandwidth <= 1e100)).all():
+    if not ((bandwidth >= 1 / WIDEST) & (bandwidth <= WIDEST)).all():
         raise InputError(f"{name} must be positive (from 1e-100 to 1e100), not {value!r}")
     return bandwidth
+
+
+def checked_widening(bandwidth: torch.Tensor, own: np.ndarray) -> torch.Tensor:
+    if (bandwidth.detach().numpy() ** 2 <= 0.5 * own**2).any():
+        raise InputError("this store is already smoothed, so bandwidth must exceed 0.71 sigma; use store='exact'")
+    return bandwidth
+
+
+def may_depart(agent: Any) -> bool:
+    """A given bandwidth, like the paper's step sizes, asks for the paper's limit."""
+    return agent.step_sizes is None and agent.bandwidth is None
+
+
+def wants_features(agent: Any) -> bool:
+    """For "auto", by the number of continuous dimensions, unless a setting that was given is meant for the ratio."""
+    for_ratio = [name for name in _RATIO_ONLY if agent._setting_entries[name].chosen and getattr(agent, name)]
+    for_ratio += ["initial_value"] * (agent.initial_value is not None)
+    if agent.encoder is not None and agent.store not in ("auto", "features"):
+        raise InputError(f"an encoder needs store='features', not {agent.store!r}")
+    if agent.encoder is not None or agent.store == "features":
+        for name in for_ratio[:1]:
+            raise InputError(f"{name} is for store='exact' or 'lattice', not for features or an encoder")
+        return True
+    names_a_kernel = agent.bandwidth is not None or agent.action_bandwidth is not None
+    dimensions = int((~agent.axes.discrete).sum())
+    return agent.store == "auto" and not (for_ratio or names_a_kernel) and dimensions >= _FEATURES_FROM
 
 
 def auto_bandwidth(axes: Axes, seen: np.ndarray, scale: float) -> np.ndarray:
@@ -49,7 +79,7 @@ def auto_bandwidth(axes: Axes, seen: np.ndarray, scale: float) -> np.ndarray:
     declared = axes.high - axes.low
     measured = np.where(deviation > 0, _RANGE_IN_DEVIATIONS * deviation, np.where(np.isfinite(declared), declared, 1.0))
     extent = np.where((declared > 0) & (declared <= _NOMINAL_BOUNDS * np.maximum(deviation, 1)), declared, measured)
-    return np.where(axes.discrete, _DISCRETE_BANDWIDTH, np.clip(scale * share * extent, 1e-100, 1e100))
+    return np.where(axes.discrete, _DISCRETE_BANDWIDTH, np.clip(scale * share * extent, 1 / WIDEST, WIDEST))
 
 
 def action_kernel(actions: Actions, given: Any) -> ActionKernel:

@@ -12,21 +12,19 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from sbq_torch.errors import InputError
 from sbq_torch.jit import outline, signed, unsigned
 from sbq_torch.spaces.index import Index, find_digits, hashed_index, insert
 
 from . import atoms
-from .smoothing import HUGE, View, gaussian
 from .store import MU, NU, Contents, Sums, add
 
 MAX_WEIGHTS = 2**27  # 1 GiB
 MAX_SMOOTHED = 6
 NARROW = 0.15  # at this bandwidth, neighbouring integers share under 1e-9
 _HEAD_ATOMS = 512
-_FAR = 2.0**50  # nodes from the origin; positions stop here, where floats can no longer tell nodes apart
+FAR = 2.0**50  # nodes from the origin; positions stop here, where floats can no longer tell nodes apart
 
 
 def resolution(dimensions: int) -> tuple[int, float]:
@@ -59,7 +57,7 @@ def _cover(lattice: Lattice, obs: np.ndarray, create: bool) -> None:
         if not lattice.scale[axis]:
             lattice.corner[axis] = int(obs[axis])
             continue
-        position = min(max(obs[axis] * lattice.scale[axis], -_FAR), _FAR)
+        position = min(max(obs[axis] * lattice.scale[axis], -FAR), FAR)
         first = math.floor(position) - width // 2 + 1
         lattice.corner[axis], offset = divmod(first, width)
         needed |= bit if offset else 0
@@ -186,7 +184,7 @@ class LatticeStore:
                 agent._resize(name, rows)
 
     def contents(self, agent: Any) -> Contents:
-        weights = agent._arrays["weights"][: int(agent.used)]
+        weights = agent._arrays["weights"][: agent._arrays["used"][0]]
         block, node, column = np.nonzero((weights[..., MU] != 0) | (weights[..., NU] != 0))
         states = agent._arrays["blocks"][block].astype(float)
         if self.smoothed.any():
@@ -194,21 +192,4 @@ class LatticeStore:
             step = self.spacing * agent._arrays["sigma"][self.smoothed]
             states[:, self.smoothed] = (states[:, self.smoothed] * self.width + inside) * step
         places = self._places()[column] if self.boxed else column[:, None].astype(float)
-        return Contents(*map(torch.from_numpy, (states, places, weights[block, node, column])))
-
-    def view(self, agent: Any, sigma: torch.Tensor) -> View:
-        """As `read` has it: from the first atoms while they are few, and then from the nodes round the query."""
-        if int(agent.head_used) < len(agent.head_weights):
-            return self._head.view(agent, sigma)
-        own, smoothed = agent.sigma.to(sigma), torch.from_numpy(self.smoothed).to(sigma.device)
-        if (sigma**2 <= self.spread * own**2).any():
-            raise InputError("a lattice is already smoothed, so bandwidth must exceed 0.71 sigma; use store='exact'")
-        width, scale = (sigma**2 - self.spread * own**2).sqrt(), torch.where(smoothed, 1 / (self.spacing * own), 1.0)
-        widening = (width / (math.sqrt(1 - self.spread) * own)).detach()
-        half = torch.where(smoothed, (self.width // 2 * widening - 1e-9).ceil(), 0.5)  # of the nodes along an axis
-
-        def exponents(queries: torch.Tensor, nodes: torch.Tensor) -> torch.Tensor:
-            ahead = (nodes * scale).round() - (queries.detach() * scale).clamp(-_FAR, _FAR).floor()[:, None]
-            return torch.where(((ahead > -half) & (ahead <= half)).all(dim=-1), gaussian(width)(queries, nodes), HUGE)
-
-        return View(self.contents(agent), exponents, atoms.UNDERFLOW, 1.0)
+        return Contents(states, places, weights[block, node, column])

@@ -1,21 +1,18 @@
 """q(z) = (kernel * nu)(z) / (kernel * mu)(z), and acting on it, for finite and for continuous actions."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sbq_torch.agents.level import with_level
-from sbq_torch.exploration import acting_on, acts_at_random, best_allowed, demote, largest_where
+from sbq_torch.exploration import acting_on, best_allowed, demote, largest_where
 from sbq_torch.jit import inline, outline
-from sbq_torch.streams import uniform
 
 from .state import State, fallback, units
 from .store import MU, NEGLIGIBLE, NU
-from .supremum import height, supremum
-
-_NO_DATA = -1e300  # a height below all others
+from .supremum import NO_DATA, height, supremum
+from .wandering import draws_afresh, finish_action
 
 
 class Reading(NamedTuple):
@@ -103,7 +100,7 @@ def _search_box(agent: State) -> None:
 @inline
 def _has_data(agent: State) -> bool:
     """At the best action found."""
-    return height(agent.sums, agent.search.best, agent.search.slope, _NO_DATA) > _NO_DATA
+    return height(agent.sums, agent.search.best, agent.search.slope, NO_DATA) > NO_DATA
 
 
 def continuous_reading(read: Callable[..., None]) -> Reading:
@@ -120,7 +117,7 @@ def continuous_reading(read: Callable[..., None]) -> Reading:
         greedy = True
         for axis in range(len(action)):
             agent.place[axis] = action[axis] / agent.action_bandwidth[axis]
-            reach = 0.5 / agent.action_bandwidth[axis] if agent.whole_action[axis] else 0.5
+            reach = 0.5 / agent.action_bandwidth[axis] if agent.wandering.whole[axis] else 0.5
             greedy &= abs(agent.place[axis] - agent.search.best[axis]) <= reach
         value = height(agent.sums, agent.place, agent.search.slope, fallback(agent) / units(agent))
         return value * units(agent), greedy
@@ -131,20 +128,16 @@ def continuous_reading(read: Callable[..., None]) -> Reading:
 
     @inline
     def act(agent: State, obs: np.ndarray, explore: bool) -> np.ndarray:
-        at_random = acts_at_random(agent.policy, explore)
+        at_random = draws_afresh(agent.wandering, agent.policy, explore)
         if not at_random:
             look(agent, obs)
             at_random = agent.memo[0].is_flat > 0
         if not explore and agent.needs_evidence and not _has_data(agent):
             agent.memo[0].fresh = 0.0  # the search below is not the one that learning goes by
-            at_random = supremum(agent.search, agent.sums, _NO_DATA)[1]
-        stream = agent.policy.stream if explore else agent.policy.greedy_stream
+            at_random = supremum(agent.search, agent.sums, NO_DATA)[1]
         for axis in range(len(agent.chosen)):
-            low, high, margin = agent.action_box[0, axis], agent.action_box[1, axis], 0.5 * agent.whole_action[axis]
-            wanted = agent.search.best[axis] * agent.action_bandwidth[axis]
-            if at_random:
-                wanted = low - margin + (high - low + 2 * margin) * uniform(stream)
-            agent.chosen[axis] = min(max(float(math.floor(wanted + margin)) if margin else wanted, low), high)
+            agent.chosen[axis] = agent.search.best[axis] * agent.action_bandwidth[axis]
+        finish_action(agent.wandering, agent.policy, explore, at_random, agent.chosen)
         return agent.chosen
 
     return Reading(best, appraise, q_values, act)

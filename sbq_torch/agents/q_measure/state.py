@@ -11,6 +11,7 @@ from sbq_torch.jit import inline, record_type
 from .step_sizes import Steps
 from .store import Sums
 from .supremum import Search
+from .wandering import Wandering
 
 SMALLEST_SCALE = 1e-100
 # Every old weight shrinks by the same factor at each step, so one scale per measure stands in for rescaling them all.
@@ -42,8 +43,7 @@ class State(NamedTuple):
     health: np.ndarray
     mixing: np.ndarray  # the kernel between ordered actions, or empty
     action_bandwidth: np.ndarray
-    action_box: np.ndarray
-    whole_action: np.ndarray  # per axis of a continuous action, whether it is a discrete part
+    wandering: Wandering
     gamma: float
     sharpen: float
     initial_value: float  # NaN for the default

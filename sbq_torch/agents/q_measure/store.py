@@ -1,4 +1,4 @@
-"""What the two stores have in common.
+"""What the exact store and the lattice have in common.
 
 A store holds the weights of mu and nu, each up to a running scale that the agent keeps. It has two compiled functions:
 
@@ -30,9 +30,9 @@ class Sums(NamedTuple):
 class Contents(NamedTuple):
     """A store's atoms, or its nodes that have any mass."""
 
-    states: torch.Tensor
-    places: torch.Tensor
-    weights: torch.Tensor  # [atoms, (MU, NU)]
+    states: np.ndarray
+    places: np.ndarray
+    weights: np.ndarray  # [atoms, (MU, NU)]
 
 
 class Measures(NamedTuple):
@@ -63,16 +63,10 @@ def add(weights: np.ndarray, share: float, atom: Any) -> None:
     weights[NU] += share * atom.nu * target
 
 
-class Moving(NamedTuple):
-    states: np.ndarray
-    places: np.ndarray
-    weights: np.ndarray
-
-
 @functools.cache
 def depositor(deposit: Callable[..., bool]) -> Callable[[Any, Any, int], int]:
     @native
-    def deposit_from(agent: Any, atoms: Moving, start: int) -> int:
+    def deposit_from(agent: Any, atoms: Contents, start: int) -> int:
         """Deposit atoms until the store must grow, and return the position reached."""
         atom = agent.atom[0]
         for row in range(start, len(atoms.states)):

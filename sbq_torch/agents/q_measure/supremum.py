@@ -15,11 +15,12 @@ from sbq_torch.jit import inline, outline, unsigned
 
 from .store import MU, NEGLIGIBLE, NU, Sums
 
-_SCAN_SPACING = 1.0
+SCAN_SPACING = 1.0
 _MAX_SCANNED = 256
-_HILLS = 2
-_CLIMBS = 12
-_SETTLED = 1e-3
+HILLS = 2
+CLIMBS = 12
+SETTLED = 1e-3
+NO_DATA = -1e300  # a height below all others
 HORIZON = 16.0  # entries weighing under exp(-16) of their own weight are passed over
 
 
@@ -39,7 +40,7 @@ class Search(NamedTuple):
 
 def new_search(box: np.ndarray, fixed: Sums | None) -> Search:
     """`fixed` are the sums of a store whose places never change."""
-    sides = [math.ceil((high - low) / _SCAN_SPACING) + 1 for low, high in box.T]
+    sides = [math.ceil((high - low) / SCAN_SPACING) + 1 for low, high in box.T]
     if math.prod(sides) <= _MAX_SCANNED:
         scan = np.array(list(itertools.product(*map(np.linspace, *box, sides))))
     else:
@@ -102,14 +103,14 @@ def _climb(search: Search, sums: Sums, fallback: float) -> float:
     point, trial, gradient = search.point, search.trial, search.gradient
     value, stride = height(sums, point, search.slope, fallback), 0.5
     _copy(search.slope[NU], gradient)
-    for _ in range(_CLIMBS):
+    for _ in range(CLIMBS):
         steepness = 0.0
         for axis in range(len(point)):
             pinned = point[axis] >= search.box[1, axis] if gradient[axis] > 0 else point[axis] <= search.box[0, axis]
             gradient[axis] = 0.0 if pinned else gradient[axis]
             steepness += gradient[axis] ** 2
         steepness = math.sqrt(steepness)
-        if stride < _SETTLED or not steepness > 0:
+        if stride < SETTLED or not steepness > 0:
             break
         for axis in range(len(point)):
             moved = point[axis] + stride * gradient[axis] / steepness
@@ -143,7 +144,7 @@ def supremum(search: Search, sums: Sums, fallback: float) -> tuple[float, bool]:
     for at in range(len(scan)):
         heights[at] = _scanned_height(search, sums, at, fallback)
         lowest = min(lowest, heights[at])
-    for _ in range(_HILLS):
+    for _ in range(HILLS):
         start = 0
         for at in range(len(scan)):
             start = at if heights[at] > heights[start] else start
@@ -158,5 +159,5 @@ def supremum(search: Search, sums: Sums, fallback: float) -> tuple[float, bool]:
             apart = 0.0
             for axis in range(scan.shape[1]):
                 apart = max(apart, abs(scan[at, axis] - search.point[axis]))
-            heights[at] = heights[at] if apart > _SCAN_SPACING and at != start else -np.inf
+            heights[at] = heights[at] if apart > SCAN_SPACING and at != start else -np.inf
     return best, best == lowest

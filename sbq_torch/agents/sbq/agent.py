@@ -3,6 +3,7 @@
 import functools
 import warnings
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from sbq_torch.settings.declared import Setting
 from sbq_torch.spaces.factors import Factors
 from sbq_torch.spaces.metric import as_metric
 
+from .frozen import Broadcasts
 from .geometry import Geometry, build_geometry, is_plain, lacks_structure, names_levels
 from .neighbours import Graph, build_graph
 from .quantities import checked_quantities, find_quantities, told_quantities
@@ -166,6 +168,11 @@ class SBQ(Adapting):
         if len(self._tiles.rows):  # a rare state's few visits may be long past, while its tiles have gone on learning
             table = table._replace(averaged_after=_TILES_AVERAGED_AFTER)
         return State(policy, table, kernel, self._graph, self._tiles)
+
+    def _unseen_in_torch(self) -> Callable[[], Broadcasts] | None:
+        if self.rules is not SBQ.rules or callable(self.metric):
+            return None
+        return lambda: Broadcasts(self._bound().value, self.value_level)
 
     def value_parts(self, obs: Any) -> dict[str, torch.Tensor]:
         total = self(obs)

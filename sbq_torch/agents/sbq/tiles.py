@@ -27,7 +27,7 @@ _ENTRIES, _FEWEST_ROWS = 2**17, 256  # of a tiling, beyond which its tiles are h
 # Step sizes, added up over the tilings of single factors and over the joint ones, and the delays of their fall.
 _SHARED_STEPS, _SHARED_DELAY = (0.75, 0.15), 30.0
 _ACTION_STEPS, _ACTION_DELAYS, _TRIES_DELAY = (0.28, 0.15), (0.3, 1.0), 11.0
-_MATURE = 14.0  # the visits from which a tile says anything about the differences between actions
+MATURE = 14.0  # the visits from which a tile says anything about the differences between actions
 
 
 class Layout(NamedTuple):
@@ -93,7 +93,7 @@ def add_tiles(tiles: Tiles, digits: np.ndarray, values: np.ndarray) -> float:
         row, count = rows[tiling], unsigned(tiles.layout.tilings[tiling, ROWS])
         rows[tiling] = row = (row if row < count else row % count) + unsigned(tiles.layout.tilings[tiling, FIRST_ROW])
         shared += tiles.table[row, SHARED]
-        familiar &= tiling >= tiles.layout.singles or tiles.table[row, VISITS] >= _MATURE
+        familiar &= tiling >= tiles.layout.singles or tiles.table[row, VISITS] >= MATURE
     # At a level that has hardly been seen, a guess could hold the task there for ever, as chance would not.
     for row in rows[: len(rows) * familiar]:
         for action in range(len(values)):
@@ -114,7 +114,7 @@ def teach_tiles(tiles: Tiles, action: int, error: float) -> float:
     table, singles, fewest = tiles.table, tiles.layout.singles, math.inf
     for row in tiles.rows:
         fewest = min(fewest, table[row, VISITS] + 1.0)
-    advantage = error * fewest / (fewest + _MATURE)  # in a new place, an error says little about the action
+    advantage = error * fewest / (fewest + MATURE)  # in a new place, an error says little about the action
     # The busy tiles of single factors must hold firm rules, which then carry over to places that are seldom seen.
     least = _falling(tiles.tries[action], _TRIES_DELAY)
     for tiling, row in enumerate(tiles.rows):

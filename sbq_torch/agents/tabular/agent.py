@@ -121,6 +121,9 @@ class TabularAgent(Tables):
         )
         return State(self._acting[0], table)
 
+    def _unseen_are_alike(self) -> bool:
+        return self.rules is TabularAgent.rules
+
     def _default_alpha(self) -> Schedule:
         return by_visits(1.0, 1.0, 1 / max(1 - self.gamma, 1 / _MAX_DELAY))
 

@@ -35,3 +35,6 @@ class QLearning(Adapting):
     """Tabular Q-learning. Its settings are those of `Adapting`, `TabularAgent` and `Agent`."""
 
     rules = tabular_rules(q_values, appraise, update)
+
+    def _unseen_are_alike(self) -> bool:
+        return self.rules is QLearning.rules

@@ -1,5 +1,7 @@
 """Declaring and reading the tables of an agent that has a row for each state seen."""
 
+import math
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -8,10 +10,12 @@ import torch
 from gymnasium import Space
 
 from sbq_torch.agents import health
+from sbq_torch.agents.frozen import Frozen
 from sbq_torch.errors import InputError
 from sbq_torch.jit import Packed
 from sbq_torch.spaces.index import find_rows
 
+from .frozen import MAX_LISTED_PAIRS, SeenTable, WholeTable, is_worth_listing
 from .rows import Rows
 
 
@@ -78,6 +82,42 @@ class Tables(Rows):
         """Copy a table's rows for a batch of observations. States never seen get the table's initial fill."""
         table, rows = vars(self.tables)[name], find_rows(Packed(self._directory), self.axes.checked(obs))
         return torch.from_numpy(np.where(rows[:, None] >= 0, table[rows], self._fills[name]))
+
+    # In torch
+
+    def _unseen_are_alike(self) -> bool:
+        """Whether all states without a row have the same values."""
+        return False
+
+    def _unseen_in_torch(self) -> Callable[[], Frozen] | None:
+        """What builds the values of the states without a row, where they differ."""
+        return None
+
+    def _heeded_sizes(self) -> list[int]:
+        """The factors' sizes, with 1 for those that the values do not depend on."""
+        return self._factors.sizes
+
+    def _lists_all_states(self) -> bool:
+        states, seen = math.prod(self._heeded_sizes()), int(self._arrays["state_count"][0])
+        return is_worth_listing(states, self.actions.count, seen, self._unseen_are_alike())
+
+    def _torch_obstacle(self) -> str | None:
+        if self._lists_all_states() or self._unseen_are_alike() or self._unseen_in_torch():
+            return None
+        pairs = math.prod(self._heeded_sizes()) * self.actions.count
+        return (
+            f"it works out the values of unseen states in compiled code, so all must be listed, and its {pairs:,} "
+            f"pairs of a state and an action are over {MAX_LISTED_PAIRS:,}; use fewer states or bins"
+        )
+
+    def _in_torch(self) -> Frozen:
+        def values(digits: np.ndarray, greedy: bool) -> np.ndarray:
+            return self._compiled_values(self._factors.observations(digits), greedy)
+
+        if self._lists_all_states():
+            return WholeTable(self._factors, self._heeded_sizes(), values)
+        seen, unseen = self._arrays["states"][: self._arrays["state_count"][0]], self._unseen_in_torch()
+        return SeenTable(self._factors, self._heeded_sizes(), values, seen, unseen and unseen())
 
     def diagnostics(self) -> dict[str, float]:
         visits = self.tables.visits[: len(self.seen)]

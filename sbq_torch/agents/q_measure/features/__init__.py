@@ -1,0 +1,1 @@
+"""The measures in the kernel's feature space."""

@@ -1,0 +1,54 @@
+"""Batches of observations as tensors, which stay on their device and in a traced graph."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from sbq_torch.errors import InputError
+
+from .axes import Axes
+
+
+def is_tracing() -> bool:
+    """Whether torch is recording a graph, in which a value that passed through NumPy would become a constant."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+def is_off_cpu(batch: Any) -> bool:
+    return torch.is_tensor(batch) and not batch.is_cpu
+
+
+def vectors_of(axes: Axes, batch: Any) -> torch.Tensor:
+    """A batch as a checked [rows, axes] tensor, with its gradient if it has one."""
+    if not (is_tracing() or is_off_cpu(batch)):
+        vectors = axes.checked(batch)
+        keeps_gradient = torch.is_tensor(batch) and batch.requires_grad
+        return batch.reshape(vectors.shape) if keeps_gradient else torch.from_numpy(vectors)
+    vectors = flattened(axes, batch)
+    if is_tracing():
+        assert_inside(torch.tensor(axes.limits, device=vectors.device), vectors)
+    elif not vectors.is_meta and not _is_inside(torch.tensor(axes.limits, device=vectors.device), vectors):
+        axes.checked(batch)  # names the fault
+    return vectors
+
+
+def flattened(axes: Axes, batch: Any) -> torch.Tensor:
+    """A tensor, or a tuple or dict of them that is shaped like the space, as [rows, axes]."""
+    if isinstance(batch, Mapping | tuple):
+        batch = torch.cat([part.double().unsqueeze(-1).flatten(1) for part in axes.parts(batch)], dim=1)
+    if not torch.is_tensor(batch) or batch.ndim == 0 or batch.shape[1:] not in (axes.space.shape, (axes.size,)):
+        shape = tuple(batch.shape) if torch.is_tensor(batch) else type(batch).__name__
+        raise InputError(f"a batch of {axes.name}s from {axes.space} needs a tensor with a row for each, not {shape}")
+    return batch.unsqueeze(-1).flatten(1)
+
+
+def _is_inside(limits: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
+    low, high, whole = limits.unbind(dim=1)
+    inside = (vectors >= low) & (vectors <= high)
+    return (inside & ((whole == 0) | (vectors == vectors.floor())) if vectors.is_floating_point() else inside).all()
+
+
+def assert_inside(limits: torch.Tensor, vectors: torch.Tensor) -> None:
+    """A check that stays in an exported graph. `limits` are those of `Axes`."""
+    torch._assert_async(_is_inside(limits, vectors), "an observation is outside its space")
