@@ -187,7 +187,7 @@ def best_dqn(out, jobs):
     )
     return {
         task: max(DQN_TRIALS, key=lambda trial: np.mean(found[task, trial, TUNING_SEED], axis=0)[2]) for task in HIDDEN
-    }  # noqa: B023
+    }
 
 
 def encoders(out, jobs):

@@ -46,8 +46,8 @@ def test_the_features_are_those_of_the_gaussian_kernel():
 def test_it_is_ridge_regression_on_the_targets_that_the_paper_would_form_now():
     rng = np.random.default_rng(0)
     pairs, there = rng.normal(size=(2, 200, 12)).astype(np.float32)
-    rewards, v, shapes = rng.normal(size=200), rng.normal(size=5), ((12, 12), 12, (5, 12), (1, 12))
-    sums = measures.Sums(*(np.zeros(shape, float if shape == 12 else np.float32) for shape in shapes))
+    rewards, v, shapes = rng.normal(size=200), rng.normal(size=5), ((12, 12), (2, 12), (5, 12), (1, 12))
+    sums = measures.Sums(*(np.zeros(shape, float if shape == (2, 12) else np.float32) for shape in shapes))
     for half in (slice(100), slice(100, 200)):
         links = np.tile([0.0, 0.9 * 0.5], (100, 1))
         measures.add(sums, measures.Embedded(pairs[half], rewards[half], 0.9 * there[half, :5], links), 1.0)
@@ -55,7 +55,7 @@ def test_it_is_ridge_regression_on_the_targets_that_the_paper_would_form_now():
     for row in reversed(range(199)):
         returns[row] += 0.9 * 0.5 * (returns[row + 1] - pairs[row + 1, :5] @ v)
     states = 100 * np.eye(5, dtype=np.float32)
-    found = measures.sweeping(sums, 1.0, states, 0.0)(states @ v)
+    found = measures.sweeping(sums, 0.0, 1.0, states, 0.0)(states @ v)
     expected = np.linalg.solve(pairs.T @ pairs + measures.RIDGE * np.eye(12), pairs.T @ returns)
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
@@ -75,7 +75,7 @@ def test_values_do_not_diverge_where_the_next_states_are_never_trained_on(gamma)
     obs = np.random.default_rng(SEEDS[0]).uniform(-1, 1, (20_000, 2))
     columns = obs, np.arange(20_000) % 2, np.tanh(obs[:, 0]), 2 * obs, np.zeros(20_000, bool)
     agent = QMeasure(box(2), TWO, gamma=gamma, bandwidth=3.0, **SMALL).fit(*columns)
-    horizon = 100 if gamma < 1 else 20_512
+    horizon = 100 if gamma < 1 else 20_000
     assert agent([*obs[:100], [1e300, -1e300]]).amax(dim=1).abs().max() <= horizon
     assert agent.feature_weights.abs().max() < 100 * horizon
 
@@ -86,6 +86,16 @@ def test_the_units_of_axes_and_rewards_change_nothing():
     other = QMeasure(box(2), TWO, **SMALL)
     other.fit(obs * scale + shift, actions, 1e40 * rewards, next_obs * scale + shift, ended)
     torch.testing.assert_close(other(MIDDLES * scale + shift) / 1e40, plain(MIDDLES), rtol=0, atol=2e-3)
+
+
+def test_a_constant_added_to_the_rewards_of_an_endless_task_changes_nothing():
+    obs, actions, rewards, next_obs, _ = slide(1500)
+    plain, raised = (
+        QMeasure(box(2), TWO, gamma=0.9, **SMALL).fit(obs, actions, rewards + offset, next_obs, [False] * 1500)(MIDDLES)
+        for offset in (0, -1e6)
+    )
+    torch.testing.assert_close(raised + 1e7, plain, rtol=0, atol=0.01)
+    assert (plain[:, 1] > plain[:, 0] + 0.05).all()
 
 
 def test_what_was_learned_survives_a_change_of_bandwidth():

@@ -22,9 +22,9 @@ def is_off_cpu(batch: Any) -> bool:
 def vectors_of(axes: Axes, batch: Any) -> torch.Tensor:
     """A batch as a checked [rows, axes] tensor, with its gradient if it has one."""
     if not (is_tracing() or is_off_cpu(batch)):
-        vectors = axes.checked(batch)
+        rows = axes.checked(batch)
         keeps_gradient = torch.is_tensor(batch) and batch.requires_grad
-        return batch.reshape(vectors.shape) if keeps_gradient else torch.from_numpy(vectors)
+        return batch.reshape(rows.shape) if keeps_gradient else torch.from_numpy(rows)
     vectors = flattened(axes, batch)
     if is_tracing():
         assert_inside(torch.tensor(axes.limits, device=vectors.device), vectors)

@@ -14,7 +14,6 @@ from gymnasium import Space
 from sbq_torch.agents import health
 from sbq_torch.agents.compiled import CompiledAgent
 from sbq_torch.agents.frozen import GreedyPolicy
-from sbq_torch.agents.level import value_of_level
 from sbq_torch.agents.rules import Rules
 from sbq_torch.errors import InputError, flag, number, one_of, whole
 from sbq_torch.overriding import overrides
@@ -184,7 +183,7 @@ class QMeasure(CompiledAgent):
     @property
     def value_level(self) -> float:
         """The value from which the targets in nu are measured."""
-        return value_of_level(self) if isinstance(self._keeper, Ratio) else 0.0
+        return self._keeper.value_level(self)
 
     def measures(self) -> Measures:
         """A copy of both measures. The atoms are a lattice's nodes, and in feature space a sample of the pairs."""

@@ -7,7 +7,15 @@ import numpy as np
 import torch
 
 from sbq_torch.agents import early, health
-from sbq_torch.agents.level import Lift, calls_for_restart, end_search, level_for, level_of, steady_level
+from sbq_torch.agents.level import (
+    Lift,
+    calls_for_restart,
+    end_search,
+    level_for,
+    level_of,
+    steady_level,
+    value_of_level,
+)
 from sbq_torch.agents.rules import Rules
 from sbq_torch.errors import InputError
 from sbq_torch.jit import Packed
@@ -176,6 +184,9 @@ class Ratio:
         else:
             sums = WidenedSums(state.store, self._store.contents(agent), own, checked_widening(bandwidth, own), actions)
         return FrozenRatio(state, sums, agent.value_level)
+
+    def value_level(self, agent: Any) -> float:
+        return value_of_level(agent)
 
     def measures(self, agent: Any) -> Measures:
         running, (states, places, weights) = agent._bound().value.running[0], self._store.contents(agent)

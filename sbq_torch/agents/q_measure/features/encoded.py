@@ -18,7 +18,8 @@ from .block import DUE, WAITING, Block
 from .frozen import FromParts
 from .keeper import InFeatureSpace
 from .network import Network
-from .rule import UNIT, State
+from .rule import State
+from .scale import note_rewards
 from .waves import Waves
 
 _BLOCK, _PASSES, _BATCHES = 256, 4, 4
@@ -78,10 +79,10 @@ class Encoded(InFeatureSpace):
                 self._learn(agent, rows)
 
     def _returns(self, agent: Any, rows: Block) -> np.ndarray:
-        """Each row's lambda-return, in the weights' unit. It stops with the block, or at an action that is not greedy."""
+        """Each row's lambda-return, in the weights' unit. It stops with the block, or where play is not greedy."""
         here, there = self._parts(agent, rows.obs), self._parts(agent, rows.next_obs)
         futures, carried = self._futures(agent, rows, here, there), self._carried(agent, rows, here)
-        returns = rows.rewards / agent._arrays["value_bounds"][UNIT] + agent.gamma * futures
+        returns = self._stored_rewards(agent, rows) + agent.gamma * futures
         later: dict[int, int] = {}  # by environment, its next row
         for row, env in reversed(list(enumerate(rows.envs.tolist()))):
             if env in later:
@@ -91,7 +92,7 @@ class Encoded(InFeatureSpace):
 
     def _learn(self, agent: Any, rows: Block) -> None:
         network, optimizer, device = agent.network, agent.optimizer, agent.network.weights.device
-        network.weights.data *= self._note_rewards(agent, rows)
+        network.restate(*note_rewards(agent, rows))
         optimizer.param_groups[0]["lr"] = agent.encoder_rate * max(1 / (1 + agent.steps / _RATE_DELAY), _LEAST_RATE)
         columns = rows.obs, self._coefficients(rows), self._returns(agent, rows)
         obs, coefficients, returns = (torch.from_numpy(column).to(device) for column in columns)

@@ -8,7 +8,7 @@ from sbq_torch.agents.frozen import demoted, in_chunks
 
 from ..frozen import FrozenQ
 from .actions import ActionsInTorch
-from .rule import GREEDY, HIGHEST, LOWEST, UNIT, State
+from .rule import GREEDY, State
 from .waves import FAR, by_part
 
 
@@ -17,15 +17,15 @@ class FromParts(FrozenQ):
 
     def __init__(self, state: State, **arrays: object) -> None:
         known = state.waiting.tried | (not state.needs_evidence)
-        super().__init__(bounds=state.bounds, known=known, **arrays)
+        super().__init__(known=known, **arrays)
+        self._unit, self._level, _, self._lowest, self._highest = state.scale[0].item()
         self.actions = ActionsInTorch(state.actions)
 
     def parts(self, vectors: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
 
     def _bounded(self, values: torch.Tensor, best: torch.Tensor) -> torch.Tensor:
-        unit = self.bounds[UNIT]
-        return (best * unit).clamp(self.bounds[LOWEST], self.bounds[HIGHEST]) + (values - best) * unit
+        return (self._level + self._unit * best).clamp(self._lowest, self._highest) + (values - best) * self._unit
 
     def values(self, vectors: torch.Tensor, greedy: bool) -> torch.Tensor:
         values = self.actions.values(self.parts(vectors))
@@ -41,6 +41,8 @@ class FromParts(FrozenQ):
 
 
 class FrozenFeatures(FromParts):
+    weights: torch.Tensor
+
     def __init__(self, state: State) -> None:
         weights = by_part(state.waves.cuts, state.weights[GREEDY] * state.waves.amplitudes)
         super().__init__(state, weights=weights, **state.waves._asdict())

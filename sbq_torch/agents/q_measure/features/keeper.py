@@ -13,7 +13,8 @@ from . import block, waves
 from .actions import ActionsInTorch, action_basis, best_of
 from .block import Block
 from .prior import prior_for
-from .rule import HIGHEST, LOWEST, UNIT, State, make_rules
+from .rule import State, make_rules
+from .scale import add_scale, scale_of, stored_bounds
 
 
 class InFeatureSpace:
@@ -28,8 +29,7 @@ class InFeatureSpace:
         self._in_torch = ActionsInTorch(self.actions)
         block.add_block(agent, rows, due)
         agent.add_buffer("layout", np.array([agent.actions.count, *self.actions.box.ravel(), *self.cuts]), layout=True)
-        agent.add_buffer("value_bounds", np.array([1.0, 0.0, 0.0]))
-        agent.add_buffer("reward_bounds", np.zeros((2, 2)))  # [going on or terminating, (lowest, highest)]
+        add_scale(agent)
         agent.add_buffer("health", health.new_health())
 
     def rules(self, agent: Any) -> Rules:
@@ -40,27 +40,18 @@ class InFeatureSpace:
 
     def _state(self, agent: Any, found: waves.Waves, weights: np.ndarray) -> State:
         scratch = np.zeros_like(found.phases), np.zeros(len(self.cuts) - 1), np.zeros(agent.actions.axes.size)
-        held = block.waiting_of(agent), self.actions, found, weights, agent._arrays["value_bounds"]
+        held = block.waiting_of(agent), self.actions, found, weights, scale_of(agent)
         return State(agent._acting[0], wandering_of(agent), *held, agent.needs_evidence, *scratch)
 
-    def _note_rewards(self, agent: Any, rows: Block) -> float:
-        """Bound the values by what the rewards so far can add up to. Return what the weights must be multiplied by.
+    def value_level(self, agent: Any) -> float:
+        agent._follow_buffers()
+        return float(scale_of(agent)[0].level)
 
-        They are in units of the largest reward, so that any scale of rewards fits in float32.
-        """
-        rewards, bounds = agent._arrays["reward_bounds"], agent._arrays["value_bounds"]
-        for ended, (low, high) in enumerate(rewards):
-            paid = rows.rewards[rows.terminated == ended]
-            rewards[ended] = paid.min(initial=low), paid.max(initial=high)
-        horizon = 1 / max(1 - agent.gamma, 1 / (agent.steps + len(rows.rewards)))
-        bounds[[LOWEST, HIGHEST]] = horizon * rewards[0] + rewards[1]
-        before, bounds[UNIT] = bounds[UNIT], np.abs(rewards).max() or 1.0
-        return float(min(before, bounds[UNIT]) / bounds[UNIT])
+    def _stored_rewards(self, agent: Any, rows: Block) -> np.ndarray:
+        return (rows.rewards - scale_of(agent)[0].rate) / scale_of(agent)[0].unit
 
     def _suprema(self, agent: Any, parts: np.ndarray, allowed: np.ndarray) -> np.ndarray:
-        """In the weights' unit, and within the bounds."""
-        unit, lowest, highest = agent._arrays["value_bounds"]
-        return best_of(self.actions, parts, allowed)[0].clip(lowest / unit, highest / unit)
+        return best_of(self.actions, parts, allowed)[0].clip(*stored_bounds(scale_of(agent)[0]))
 
     def _coefficients(self, rows: Block) -> np.ndarray:
         return self._in_torch.coefficients(torch.from_numpy(rows.codes)).numpy()
@@ -68,9 +59,10 @@ class InFeatureSpace:
     def _futures(self, agent: Any, rows: Block, here: np.ndarray, there: np.ndarray) -> np.ndarray:
         """sup q(s', .) from the parts at s and s', or 0 at a termination. It notes the TD errors."""
         futures = self._suprema(agent, there, block.candidates(agent, rows.allowed)) * ~rows.terminated
-        gains = agent.gamma * futures - (here * self._coefficients(rows)).sum(axis=1)
-        errors = rows.rewards + agent._arrays["value_bounds"][UNIT] * gains
-        health.record_all(agent._arrays["health"], rows.rewards, errors)
+        errors = (
+            self._stored_rewards(agent, rows) + agent.gamma * futures - (here * self._coefficients(rows)).sum(axis=1)
+        )
+        health.record_all(agent._arrays["health"], rows.rewards, scale_of(agent)[0].unit * errors)
         return futures
 
     def _carried(self, agent: Any, rows: Block, here: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ class Sums(NamedTuple):
     """The matrices are stored transposed, as BLAS wants them. Only one triangle of mu is kept."""
 
     mu: np.ndarray
-    paid: np.ndarray
+    paid: np.ndarray  # and under it the same for rewards of 1, so that they can be measured from any rate
     onward: np.ndarray
     traces: np.ndarray  # by environment
 
@@ -57,7 +57,7 @@ class Embedded(NamedTuple):
 def add(sums: Sums, rows: Embedded, shrink: float) -> None:
     _trace(sums.traces, rows.links, rows.pairs, traces := np.empty_like(rows.pairs))
     blas.ssyrk(1.0, rows.pairs.T, shrink, sums.mu.T, overwrite_c=True)
-    sums.paid[:] = shrink * sums.paid + rows.rewards @ traces
+    sums.paid[:] = shrink * sums.paid + np.array([rows.rewards, np.ones(len(traces))]) @ traces
     blas.sgemm(1.0, traces.T, rows.onward.T, shrink, sums.onward.T, trans_b=True, overwrite_c=True)
     if rows.links[:, 1].any():  # an earlier return that carries on through s no longer stops at V(s)
         states = rows.pairs[:, : len(sums.onward)]
@@ -77,12 +77,15 @@ def _divider(squares: np.ndarray, ridge: np.ndarray | float) -> Callable[[np.nda
     raise DivergenceError("the measures in feature space are damaged; load a whole state_dict")
 
 
-def sweeping(sums: Sums, unit: float, states: np.ndarray, doubt: float) -> Callable[[np.ndarray], np.ndarray]:
+def sweeping(
+    sums: Sums, rate: float, unit: float, states: np.ndarray, doubt: float
+) -> Callable[[np.ndarray], np.ndarray]:
     """Build a sweep: sup q at the sample whose psi are `states` -> q's next weights. See `Prior` for `doubt`."""
     is_advantage = np.arange(len(sums.mu)) >= len(sums.onward)
     by_mu = _divider(sums.mu.T, RIDGE + doubt * sums.mu[0, 0] * is_advantage)
     by_sample = _divider(blas.ssyrk(1.0, states.T), RIDGE) if len(states) else np.zeros_like
-    return lambda suprema: by_mu(sums.paid / unit + by_sample(suprema.astype(np.float32) @ states) @ sums.onward)
+    paid = (sums.paid[0] - rate * sums.paid[1]) / unit
+    return lambda suprema: by_mu(paid + by_sample(suprema.astype(np.float32) @ states) @ sums.onward)
 
 
 def carry_over(sums: Sums, weights: np.ndarray, old: np.ndarray, new: np.ndarray, cuts: np.ndarray) -> None:

@@ -62,6 +62,11 @@ class Network(torch.nn.Module):
         dtype = torch.long if self._takes_indices else self.weights.dtype
         return self.encoder(vectors.reshape(-1, *self._shape).to(self.weights.device, dtype))
 
+    def restate(self, factor: float, shift: float) -> None:
+        """Multiply all values by a factor, and then shift them."""
+        self.weights.data *= factor
+        self.weights.data[0] += shift / _GAIN
+
     def forward(self, vectors: torch.Tensor) -> torch.Tensor:
         # Two constants join the code while it is normalised, so that even a code of one number keeps its meaning.
         codes = self._encode(vectors).unsqueeze(-1).flatten(1)

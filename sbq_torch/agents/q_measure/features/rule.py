@@ -12,9 +12,9 @@ from sbq_torch.jit import inline, outline
 from ..wandering import Wandering, draws_afresh, finish_action
 from . import block
 from .actions import ActionBasis, advantage, peak
+from .scale import bounded
 from .waves import Waves, add_up, embed
 
-UNIT, LOWEST, HIGHEST = range(3)
 GREEDY, ACTING, LATEST = range(3)  # the rows of the weights: a long average, a short one, and the last sweep's
 
 
@@ -25,7 +25,7 @@ class State(NamedTuple):
     actions: ActionBasis
     waves: Waves
     weights: np.ndarray  # [3, features]; no features behind an encoder, where torch fills in the parts
-    bounds: np.ndarray  # the UNIT of the weights, and the LOWEST and HIGHEST value that a state can have
+    scale: np.ndarray  # one record
     needs_evidence: bool
     features: np.ndarray  # scratch, like the rest
     parts: np.ndarray
@@ -40,11 +40,6 @@ def _look(agent: State, obs: np.ndarray, explore: bool) -> None:
 
 
 @inline
-def _bounded(agent: State, best: float) -> float:
-    return min(max(best * agent.bounds[UNIT], agent.bounds[LOWEST]), agent.bounds[HIGHEST])
-
-
-@inline
 def _advantages(agent: State, obs: np.ndarray, out: np.ndarray, explore: bool) -> None:
     _look(agent, obs, explore)
     for action in range(len(out)):
@@ -55,7 +50,7 @@ def _advantages(agent: State, obs: np.ndarray, out: np.ndarray, explore: bool) -
 def _exploring_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
     _advantages(agent, obs, out, True)
     for action in range(len(out)):
-        out[action] *= agent.bounds[UNIT]
+        out[action] *= agent.scale[0].unit
 
 
 @outline
@@ -63,9 +58,9 @@ def _finite_values(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
     """All of a state's values are moved together into the bounds, which keeps their order."""
     _advantages(agent, obs, out, False)
     gain = largest(out, len(out))
-    best = _bounded(agent, agent.parts[0] + gain)
+    best = bounded(agent.scale[0], agent.parts[0] + gain)
     for action in range(len(out)):
-        out[action] = best + (out[action] - gain) * agent.bounds[UNIT]
+        out[action] = best + (out[action] - gain) * agent.scale[0].unit
 
 
 @inline
@@ -84,7 +79,7 @@ def _finite_update(agent: State, obs: np.ndarray, action: int, reward: float, af
 @inline
 def _supremum(agent: State, obs: np.ndarray, out: np.ndarray) -> None:
     _look(agent, obs, False)
-    out[0] = _bounded(agent, agent.parts[0] + peak(agent.actions, agent.parts, agent.chosen))
+    out[0] = bounded(agent.scale[0], agent.parts[0] + peak(agent.actions, agent.parts, agent.chosen))
 
 
 @inline

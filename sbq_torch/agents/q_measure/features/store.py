@@ -14,7 +14,8 @@ from .block import DUE, LEARNED, WAITING, Block
 from .frozen import FrozenFeatures
 from .keeper import InFeatureSpace
 from .prior import relative_bandwidth
-from .rule import ACTING, LATEST, UNIT, State
+from .rule import ACTING, LATEST, State
+from .scale import note_rewards
 from .waves import Waves, features_of, parts_of
 
 _BLOCK = 512
@@ -50,7 +51,7 @@ class FeatureStore(InFeatureSpace):
         )
         shapes = {"mu": (count, count), "onward": (self.cuts[1], count), "weights": (len(_AVERAGES), count)}
         arrays |= {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
-        for name, array in (arrays | {"paid": np.zeros(count), "centre": np.zeros(axes.size)}).items():
+        for name, array in (arrays | {"paid": np.zeros((2, count)), "centre": np.zeros(axes.size)}).items():
             agent.add_buffer(f"feature_{name}", array)
         agent.add_buffer("feature_traces", np.zeros(count, np.float32), per_env=True)
         samples.add_samples(agent)
@@ -81,7 +82,9 @@ class FeatureStore(InFeatureSpace):
             array[:] = 0
         samples.offer(agent, rows, c)
         self._follow_spread(agent, state, None if afresh else sums, steps == 1)
-        state.weights[:] *= self._note_rewards(agent, rows)
+        factor, shift = note_rewards(agent, rows)
+        state.weights[:] *= factor
+        state.weights[:, 0] += shift
         # Tied steps of c / (n + c - 1) give transition n a weight of about n ** (c - 1).
         measures.add(sums, self._embed(agent, state, rows, not afresh), (1 - share) ** (c - 1))
         latest = self._sweep(agent, state, sums)
@@ -122,7 +125,10 @@ class FeatureStore(InFeatureSpace):
             return self._suprema(agent, parts_of(state.waves, features, weights), allowed)
 
         states = np.ascontiguousarray(features[:, : self.cuts[1]])
-        sweep, weights = measures.sweeping(sums, state.bounds[UNIT], states, self.prior.doubt), state.weights[LATEST]
+        sweep, weights = (
+            measures.sweeping(sums, state.scale[0].rate, state.scale[0].unit, states, self.prior.doubt),
+            state.weights[LATEST],
+        )
         for _ in range(_SWEEPS):
             weights = sweep(suprema(weights))
         return weights
@@ -140,8 +146,10 @@ class FeatureStore(InFeatureSpace):
         states, codes = map(torch.tensor, samples.samples_of(agent)[:2])
         frozen, mu = self.frozen(agent), states.new_full((len(states),), 1 / max(len(states), 1))
         if agent.actions.continuous:
-            return Measures(states, codes, mu, mu * frozen.at(states, codes))
-        return Measures(states, codes[:, 0].long(), mu, mu * frozen.values(states, False).gather(1, codes.long())[:, 0])
+            values = frozen.at(states, codes)
+        else:
+            values, codes = frozen.values(states, False).gather(1, codes.long())[:, 0], codes[:, 0].long()
+        return Measures(states, codes, mu, mu * (values - self.value_level(agent)))
 
     def diagnostics(self, agent: Any) -> dict[str, float]:
         return {"train/atoms": len(samples.samples_of(agent).obs)}
