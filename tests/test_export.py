@@ -87,6 +87,7 @@ def test_the_exported_policy_is_the_agents_own_on_other_rows(case):
     if not agent.actions.continuous:
         mask = torch.arange(agent.actions.count) != torch.arange(len(obs))[:, None] % 3
         assert_greedy(agent, obs, policy(obs, mask), mask)
+    assert_greedy(agent, obs, policy.float()(obs))
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
@@ -99,7 +100,7 @@ def test_the_agent_itself_is_recorded_as_a_function_of_its_input(case):
         torch.export.export(agent, (obs[:50],)).module(),
         torch.jit.trace(agent, obs[:50], check_trace=False),
     ):
-        torch.testing.assert_close(recorded(obs[50:]), agent(obs[50:]), rtol=0, atol=1e-4)
+        torch.testing.assert_close(recorded(obs[50:]), agent(obs[50:]), rtol=1e-5, atol=1e-4)
 
 
 def test_sbqs_tiles_and_merged_states_reach_unseen_states(monkeypatch):

@@ -27,6 +27,12 @@ class Constants(torch.nn.Module):
     def __getattr__(self, name: str) -> Any:
         return super().__getattr__(name)
 
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Constants follow a change of device, and keep their dtypes."""
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        return super()._apply(lambda tensor: tensor.to(fn(tensor.new_empty(0)).device), recurse=False)
+
 
 class Frozen(Constants):
     """Functions of checked [rows, axes] vectors."""

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from gymnasium import Space
 
-from sbq_torch.agents import health
+from sbq_torch.agents import health, snapshots
 from sbq_torch.agents.compiled import CompiledAgent
 from sbq_torch.agents.frozen import GreedyPolicy
 from sbq_torch.agents.rules import Rules
 from sbq_torch.errors import InputError, flag, number, one_of, whole
 from sbq_torch.overriding import overrides
 from sbq_torch.schedules import linear
-from sbq_torch.settings.declared import Setting
+from sbq_torch.settings.declared import Setting, declared
 from sbq_torch.spaces.tensors import is_tracing, vectors_of
 
 from .atoms import Kernel, user_exponents
@@ -111,6 +111,7 @@ class QMeasure(CompiledAgent):
     encoder_rate = Setting(1e-3, number, 0, above=True, fixed=True)
     sigma: torch.Tensor
     _keeper: Any
+    _loaded_a_ratio = False
 
     def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
@@ -132,12 +133,24 @@ class QMeasure(CompiledAgent):
         if self.store == "auto" and "running" in theirs and isinstance(self._keeper, FeatureStore):
             twin = copy.deepcopy(self)  # so that a state which is refused changes nothing
             for agent in (twin, self):
-                agent._drop_buffers(agent._arrays.keys() - agent._common_buffers)
-                agent._keeper = Ratio(agent)
+                agent._take_up_ratio()
                 QMeasure._check_state(agent, theirs, prefix)
         if isinstance(self._keeper, Ratio) and self._arrays["pairs"].shape[1] != self.n_steps:
             self._keeper.add_window(self)
         super()._check_state(theirs, prefix)
+
+    def _take_up_ratio(self) -> None:
+        """Settings that followed from the store follow from the new one."""
+        following = {
+            name: setting.automatic
+            for name, setting in declared(type(self)).items()
+            if setting.automatic and self._setting_entries[name] == setting.entry(setting.automatic(self), chosen=False)
+        }
+        self._loaded_a_ratio = True
+        for name, automatic in following.items():
+            snapshots.adopt(self, {name: automatic(self)})
+        self._drop_buffers(self._arrays.keys() - self._common_buffers)
+        self._keeper = Ratio(self)
 
     # For compiled code
 
@@ -202,11 +215,14 @@ class QMeasure(CompiledAgent):
         else:
             frozen, vectors = self._widened(bandwidth), vectors_of(self.axes, obs).to(self._result_like.device)
             if at_actions:
-                return frozen.at(vectors, vectors_of(self.actions.axes, actions).to(vectors.device)).to(
-                    self._result_like
-                )
+                codes = vectors_of(self.actions.axes, actions).to(vectors.device)
+                return frozen.at(vectors, _one_each(codes, vectors)).to(self._result_like)
             values = frozen.values(vectors, False).to(self._result_like)
-        return values if actions is None else values[torch.arange(len(values)), self.actions.codes(actions)]
+        return (
+            values
+            if actions is None
+            else values[torch.arange(len(values)), _one_each(self.actions.codes(actions), values)]
+        )
 
     def _widened(self, bandwidth: Any) -> Any:
         if bandwidth is None:
@@ -250,3 +266,9 @@ class QMeasure(CompiledAgent):
             "n_steps": trial.suggest_int("n_steps", 1, 32, log=True),
             "bandwidth_scale": trial.suggest_float("bandwidth_scale", 0.3, 2, log=True),
         }
+
+
+def _one_each(actions: Any, rows: torch.Tensor) -> Any:
+    if actions.shape[0] != rows.shape[0]:
+        raise InputError(f"{len(rows)} observations need as many actions, not {len(actions)}")
+    return actions

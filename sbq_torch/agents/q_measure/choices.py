@@ -12,12 +12,13 @@ from sbq_torch.spaces.actions import Actions
 from sbq_torch.spaces.axes import Axes
 
 from .atoms import AtomStore
+from .features.actions import MAX_ACTIONS
 from .lattice import MAX_SMOOTHED, MAX_WEIGHTS, NARROW, LatticeStore
 
 WIDEST = 1e100  # bandwidth; the narrowest is its inverse
 DEFAULT_BUDGET = 4096
 _FEATURES_FROM = 2  # continuous axes of the state
-_RATIO_ONLY = ("step_sizes", "sharpen", "max_atoms", "kernel")
+_RATIO_ONLY = ("step_sizes", "max_atoms", "kernel", "initial_value")
 _AUTO_SMOOTHED = 4
 _AUTO_WEIGHTS = 2**24
 _DISCRETE_BANDWIDTH = 0.1
@@ -57,18 +58,18 @@ def may_depart(agent: Any) -> bool:
 
 
 def wants_features(agent: Any) -> bool:
-    """For "auto", by the number of continuous dimensions, unless a setting that was given is meant for the ratio."""
-    for_ratio = [name for name in _RATIO_ONLY if agent._setting_entries[name].chosen and getattr(agent, name)]
-    for_ratio += ["initial_value"] * (agent.initial_value is not None)
+    """For "auto", by the number of continuous dimensions, unless a setting that was given belongs to one store."""
+    given = [name for name, entry in agent._setting_entries.items() if entry.chosen and entry.value]
+    for_ratio = [name for name in _RATIO_ONLY if getattr(agent, name) is not None] + ["sharpen"] * ("sharpen" in given)
     if agent.encoder is not None and agent.store not in ("auto", "features"):
         raise InputError(f"an encoder needs store='features', not {agent.store!r}")
-    if agent.encoder is not None or agent.store == "features":
+    if agent.encoder is not None or agent.store == "features" or (agent.store == "auto" and "features" in given):
         for name in for_ratio[:1]:
             raise InputError(f"{name} is for store='exact' or 'lattice', not for features or an encoder")
         return True
     names_a_kernel = agent.bandwidth is not None or agent.action_bandwidth is not None
-    dimensions = int((~agent.axes.discrete).sum())
-    return agent.store == "auto" and not (for_ratio or names_a_kernel) and dimensions >= _FEATURES_FROM
+    suits = (~agent.axes.discrete).sum() >= _FEATURES_FROM and agent.actions.count <= MAX_ACTIONS
+    return bool(agent.store == "auto" and suits and not (for_ratio or names_a_kernel or agent._loaded_a_ratio))
 
 
 def auto_bandwidth(axes: Axes, seen: np.ndarray, scale: float) -> np.ndarray:

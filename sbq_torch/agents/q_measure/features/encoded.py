@@ -81,7 +81,7 @@ class Encoded(InFeatureSpace):
     def _returns(self, agent: Any, rows: Block) -> np.ndarray:
         """Each row's lambda-return, in the weights' unit. It stops with the block, or where play is not greedy."""
         here, there = self._parts(agent, rows.obs), self._parts(agent, rows.next_obs)
-        futures, carried = self._futures(agent, rows, here, there), self._carried(agent, rows, here)
+        futures, carried = self._futures(agent, rows, here, there)[0], self._carried(agent, rows, here)
         returns = self._stored_rewards(agent, rows) + agent.gamma * futures
         later: dict[int, int] = {}  # by environment, its next row
         for row, env in reversed(list(enumerate(rows.envs.tolist()))):

@@ -10,8 +10,9 @@ from sbq_torch.agents.rules import Rules
 
 from ..wandering import wandering_of
 from . import block, waves
-from .actions import ActionsInTorch, action_basis, best_of
+from .actions import action_basis, best_of
 from .block import Block
+from .frozen import ActionsInTorch
 from .prior import prior_for
 from .rule import State, make_rules
 from .scale import add_scale, scale_of, stored_bounds
@@ -56,14 +57,14 @@ class InFeatureSpace:
     def _coefficients(self, rows: Block) -> np.ndarray:
         return self._in_torch.coefficients(torch.from_numpy(rows.codes)).numpy()
 
-    def _futures(self, agent: Any, rows: Block, here: np.ndarray, there: np.ndarray) -> np.ndarray:
-        """sup q(s', .) from the parts at s and s', or 0 at a termination. It notes the TD errors."""
+    def _futures(self, agent: Any, rows: Block, here: np.ndarray, there: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """sup q(s', .) from the parts at s and s', or 0 at a termination; and the TD errors."""
         futures = self._suprema(agent, there, block.candidates(agent, rows.allowed)) * ~rows.terminated
         errors = (
             self._stored_rewards(agent, rows) + agent.gamma * futures - (here * self._coefficients(rows)).sum(axis=1)
         )
         health.record_all(agent._arrays["health"], rows.rewards, scale_of(agent)[0].unit * errors)
-        return futures
+        return futures, errors
 
     def _carried(self, agent: Any, rows: Block, here: np.ndarray) -> np.ndarray:
         """For each row, the share of its predecessor's return that goes on through it: lambda, if it is greedy."""

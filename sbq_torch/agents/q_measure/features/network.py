@@ -1,7 +1,7 @@
 """A user's encoder, and the kernel's features on its output."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -36,7 +36,8 @@ class Network(torch.nn.Module):
             raise InputError(f"encoder() must return a torch.nn.Module, not {self.encoder!r:.60}")
         self._shape = (axes.size,) if space.shape is None else space.shape
         self._takes_indices = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
-        self.weights = torch.nn.Parameter(next(self.encoder.parameters(), torch.zeros(0)).new_zeros(len(amplitudes)))
+        like = next(self.encoder.parameters(), torch.zeros(0))
+        self.weights = torch.nn.Parameter(torch.zeros(len(amplitudes), dtype=like.dtype, device=like.device))
         size = self._code_size(torch.tensor(np.clip(0.0, axes.low, axes.high)).repeat(2, 1))
         directions, phases = waves.draw(agent.rng, np.zeros(size, dtype=bool), cuts, prior_for(agent))
         arrays = {
@@ -61,6 +62,14 @@ class Network(torch.nn.Module):
     def _encode(self, vectors: torch.Tensor) -> torch.Tensor:
         dtype = torch.long if self._takes_indices else self.weights.dtype
         return self.encoder(vectors.reshape(-1, *self._shape).to(self.weights.device, dtype))
+
+    def train(self, mode: bool = True) -> Self:
+        """A part whose parameters are all frozen keeps its statistics too."""
+        super().train(mode)
+        for module in self.encoder.modules() if mode else ():
+            if {weight.requires_grad for weight in module.parameters()} == {False}:
+                module.eval()
+        return self
 
     def restate(self, factor: float, shift: float) -> None:
         """Multiply all values by a factor, and then shift them."""

@@ -20,6 +20,7 @@ class Prior(NamedTuple):
 
 STATE_SHARE = 0.68  # of the features, for the shared part
 _FEW_AXES = 4
+_NOISE_RIDGE, _MOST_NOISE = 10.0, 3.0
 
 
 def prior_for(agent: Any) -> Prior:
@@ -36,6 +37,15 @@ def prior_for(agent: Any) -> Prior:
     if agent.axes.size <= _FEW_AXES:
         return prior
     return prior._replace(doubt=0.0 if agent.actions.continuous else 7e-5, c=3.5, n_steps=8)
+
+
+def advantage_ridge(prior: Prior, transitions: float, error: float, values: np.ndarray) -> float:
+    """A supremum picks out the noise in the advantages, and each sweep would add that to the values again.
+
+    So they are shrunk harder the larger the mean TD error is beside the spread of the values.
+    """
+    noise = min((error / max(values.std(), 1e-30)) ** 2, _MOST_NOISE) if len(values) else 0.0
+    return _NOISE_RIDGE * noise + prior.doubt * transitions
 
 
 def relative_bandwidth(axes: int) -> float:

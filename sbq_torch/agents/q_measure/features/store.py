@@ -13,7 +13,7 @@ from . import block, measures, samples, waves
 from .block import DUE, LEARNED, WAITING, Block
 from .frozen import FrozenFeatures
 from .keeper import InFeatureSpace
-from .prior import relative_bandwidth
+from .prior import advantage_ridge, relative_bandwidth
 from .rule import ACTING, LATEST, State
 from .scale import note_rewards
 from .waves import Waves, features_of, parts_of
@@ -23,6 +23,7 @@ _SWEEPS = 5
 # A sweep's policy has errors of its own, which averages cancel. By row of the weights: the c of each average.
 _AVERAGES = np.array([[3.0], [10.0], [np.inf]])
 _OUTGROWN = 1.5
+_ERROR_MEMORY = 1000  # steps, in the mean TD error
 
 
 @functools.cache
@@ -51,7 +52,8 @@ class FeatureStore(InFeatureSpace):
         )
         shapes = {"mu": (count, count), "onward": (self.cuts[1], count), "weights": (len(_AVERAGES), count)}
         arrays |= {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
-        for name, array in (arrays | {"paid": np.zeros((2, count)), "centre": np.zeros(axes.size)}).items():
+        arrays |= {"paid": np.zeros((2, count)), "centre": np.zeros(axes.size), "error": np.zeros(1)}
+        for name, array in arrays.items():
             agent.add_buffer(f"feature_{name}", array)
         agent.add_buffer("feature_traces", np.zeros(count, np.float32), per_env=True)
         samples.add_samples(agent)
@@ -84,9 +86,10 @@ class FeatureStore(InFeatureSpace):
         self._follow_spread(agent, state, None if afresh else sums, steps == 1)
         factor, shift = note_rewards(agent, rows)
         state.weights[:] *= factor
+        agent._arrays["feature_error"] *= factor
         state.weights[:, 0] += shift
         # Tied steps of c / (n + c - 1) give transition n a weight of about n ** (c - 1).
-        measures.add(sums, self._embed(agent, state, rows, not afresh), (1 - share) ** (c - 1))
+        measures.add(sums, self._embed(agent, state, rows, afresh), (1 - share) ** (c - 1))
         latest = self._sweep(agent, state, sums)
         state.weights[:] += np.minimum(_AVERAGES * share, 1) * (latest - state.weights)
 
@@ -108,13 +111,14 @@ class FeatureStore(InFeatureSpace):
         else:
             measures.carry_over(sums, state.weights, old, features_of(state.waves, states), self.cuts)
 
-    def _embed(self, agent: Any, state: State, rows: Block, multi_step: bool) -> measures.Embedded:
+    def _embed(self, agent: Any, state: State, rows: Block, afresh: bool) -> measures.Embedded:
         here, there = features_of(state.waves, rows.obs), features_of(state.waves, rows.next_obs)
         parts = [parts_of(state.waves, features, state.weights[ACTING]) for features in (here, there)]
-        self._futures(agent, rows, *parts)
+        error, errors = agent._arrays["feature_error"], self._futures(agent, rows, *parts)[1]
+        error += (1.0 if afresh else len(errors) / _ERROR_MEMORY) * (np.abs(errors).mean() - error)
         pairs = here * np.repeat(self._coefficients(rows).astype(np.float32), np.diff(self.cuts), axis=1)
         onward = there[:, : self.cuts[1]] * (agent.gamma * ~rows.terminated[:, None]).astype(np.float32)
-        links = np.column_stack([rows.envs, multi_step * agent.gamma * self._carried(agent, rows, parts[0])])
+        links = np.column_stack([rows.envs, (not afresh) * agent.gamma * self._carried(agent, rows, parts[0])])
         return measures.Embedded(pairs, rows.rewards, onward, links)
 
     def _sweep(self, agent: Any, state: State, sums: measures.Sums) -> np.ndarray:
@@ -124,10 +128,11 @@ class FeatureStore(InFeatureSpace):
         def suprema(weights: np.ndarray) -> np.ndarray:
             return self._suprema(agent, parts_of(state.waves, features, weights), allowed)
 
-        states = np.ascontiguousarray(features[:, : self.cuts[1]])
-        sweep, weights = (
-            measures.sweeping(sums, state.scale[0].rate, state.scale[0].unit, states, self.prior.doubt),
-            state.weights[LATEST],
+        weights, scale = state.weights[LATEST], state.scale[0]
+        error = agent._arrays["feature_error"].item()
+        ridge = advantage_ridge(self.prior, float(sums.mu[0, 0]), error, suprema(weights))
+        sweep = measures.sweeping(
+            sums, scale.rate, scale.unit, np.ascontiguousarray(features[:, : self.cuts[1]]), ridge
         )
         for _ in range(_SWEEPS):
             weights = sweep(suprema(weights))
