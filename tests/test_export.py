@@ -15,6 +15,7 @@ from sbq_torch import (
     SAC,
     SBQ,
     AdaptiveSBQ,
+    Agent,
     InputError,
     PlanningSBQ,
     PrioritizedSweeping,
@@ -129,6 +130,20 @@ def test_a_policy_is_a_copy_and_checks_its_input():
         torch.export.export(policy, (obs,)).module()(obs * torch.nan)
     with pytest.raises(InputError, match="a row for each"):
         policy(obs[0])
+
+
+def test_a_subclass_with_a_forward_in_torch_is_exported():
+    class Linear(Agent):
+        def __init__(self, *spaces):
+            super().__init__(*spaces, seed=0)
+            with self.seeded_torch():
+                self.layer = torch.nn.Linear(3, 3)
+
+        def forward(self, obs):
+            return self.layer(obs)
+
+    agent, obs = Linear(box(3, 9.0), THREE), 9 * torch.rand(50, 3, generator=torch.Generator().manual_seed(0)) - 4
+    assert_greedy(agent, obs, torch.export.export(agent.greedy_policy(), (obs.double(),)).module()(obs.double()))
 
 
 def test_a_random_policy_stays_random():

@@ -16,11 +16,9 @@ from sbq_torch import Agent, InputError, QLearning, QMeasure, Trainer
 
 pytestmark = pytest.mark.filterwarnings("error:the (first )?environment", "ignore:.*fork")
 unshared = functools.partial(AsyncVectorEnv, shared_memory=False)
-EVERY_KIND = pytest.mark.parametrize(
-    ("kind", "mode"),
-    [(kind, mode) for kind in (SyncVectorEnv, AsyncVectorEnv) for mode in AutoresetMode]
-    + [(unshared, AutoresetMode.NEXT_STEP)],
-)
+KINDS = [(kind, mode) for kind in (SyncVectorEnv, AsyncVectorEnv) for mode in AutoresetMode]
+KINDS += [(unshared, AutoresetMode.NEXT_STEP)]
+EVERY_KIND = pytest.mark.parametrize(("kind", "mode"), KINDS)
 
 
 @pytest.fixture
@@ -104,13 +102,22 @@ def assert_resumes_unwatched(make, cls, folder):
     assert whole.history == resumed.history
 
 
-@EVERY_KIND
+AWKWARD = {
+    "ageing": Ageing,
+    "global": OnNumPy,
+    "normalised": normalised_pole,
+    "masked": lambda: ByMethod(masked_table()),
+}
+
+
 @pytest.mark.parametrize(
-    "make",
-    [Ageing, OnNumPy, normalised_pole, lambda: ByMethod(masked_table())],
-    ids=["ageing", "global", "normalised", "masked"],
+    ("kind", "mode", "name"),
+    [(SyncVectorEnv, mode, name) for mode in AutoresetMode for name in AWKWARD]
+    # Other processes are slow to start, so each of their kinds meets one environment.
+    + [(*kind, name) for kind, name in zip(KINDS[3:], AWKWARD, strict=True)],
 )
-def test_resuming_is_exact_and_evaluating_changes_nothing(kind, mode, make, vector, tmp_path):
+def test_resuming_is_exact_and_evaluating_changes_nothing(kind, mode, name, vector, tmp_path):
+    make = AWKWARD[name]
     assert_resumes_unwatched(
         lambda: vector(kind, [make] * 3, mode), QMeasure if make is normalised_pole else QLearning, tmp_path
     )

@@ -83,7 +83,12 @@ def make_callable(function: Function, always_inline: bool, reorders: bool = Fals
     def call(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         result = compiled(signature.args)
         context.add_linking_libs([result.library])
-        return context.call_internal(builder, result.fndesc, signature, arguments)
+        block, first = builder.block, len(builder.block.instructions)
+        value = context.call_internal(builder, result.fndesc, signature, arguments)
+        for instruction in block.instructions[first:] if reorders else ():
+            if instruction.opname == "call":  # inlined, it would be regrouped, and round, differently in each caller
+                instruction.attributes.add("noinline")
+        return value
 
     return function
 

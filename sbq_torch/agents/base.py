@@ -16,7 +16,7 @@ from sbq_torch.errors import InputError
 from sbq_torch.exploration import Policy, acts_at_random, pick, random_action
 from sbq_torch.jit import native
 from sbq_torch.overriding import overrides, takes_keyword
-from sbq_torch.spaces.tensors import vectors_of
+from sbq_torch.spaces.tensors import as_batch, vectors_of
 from sbq_torch.storage.checkpoints import write_checkpoint
 
 from . import snapshots
@@ -194,10 +194,10 @@ class _OwnValues(Frozen):
 
     def __init__(self, agent: Agent) -> None:
         super().__init__()
-        self.agent, self._shape = copy.deepcopy(agent).eval(), agent.observation_space.shape
+        self.agent = copy.deepcopy(agent).eval()
 
     def values(self, vectors: torch.Tensor, greedy: bool) -> torch.Tensor:
-        return self.agent.greedy_values(vectors if self._shape is None else vectors.reshape(-1, *self._shape))
+        return self.agent.greedy_values(as_batch(self.agent.axes, vectors))
 
 
 def act_with(agent: Agent, obs: Any, explore: bool, mask: np.ndarray | None) -> Any:

@@ -14,7 +14,7 @@ from sbq_torch.spaces.tensors import is_off_cpu, is_tracing, vectors_of
 from sbq_torch.streams import below
 
 from .base import Agent, require_masks
-from .frozen import Frozen, GreedyPolicy
+from .frozen import Frozen, GreedyPolicy, only_allowed
 from .rules import Batch, Binding, Rules
 from .transitions import Transitions, finite_reward, truth
 
@@ -146,7 +146,8 @@ class CompiledAgent(Agent):
     def _on_device(self) -> Frozen:
         """A copy in torch, which is kept until the agent learns or changes."""
         binding = self._bound()
-        moment = self.steps, [tensor._version for tensor in self.buffers()]
+        edits = [tensor._version for tensor in self.buffers() if not tensor.is_inference()]
+        moment = self.steps, edits, torch.is_inference_mode_enabled()
         if binding.frozen is None or binding.frozen[0] != moment:
             binding.frozen = moment, self._freeze().on(self._result_like.device)
         return binding.frozen[1]
@@ -165,9 +166,7 @@ class CompiledAgent(Agent):
     def _greedy_codes(self, vectors: torch.Tensor, masks: np.ndarray | None) -> np.ndarray:
         if self.actions.continuous:
             return self._on_device().best(vectors).double().cpu().numpy()
-        values = self._on_device().values(vectors, True)
-        if masks is not None:
-            values = values.masked_fill(~torch.from_numpy(masks).to(values.device), -torch.inf)
+        values = only_allowed(self._on_device().values(vectors, True), masks)
         generator = torch.Generator(values.device).manual_seed(native(below)(self._acting[0].greedy_stream, 2**24))
         draws = 1 + torch.rand(values.shape, generator=generator, device=values.device)  # to break ties
         return (draws * (values == values.amax(dim=1, keepdim=True))).argmax(dim=1).cpu().numpy()

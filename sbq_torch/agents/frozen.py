@@ -71,8 +71,7 @@ class GreedyPolicy(Constants):
             if mask is not None:
                 raise InputError("an action mask needs discrete actions")
             return self.frozen.best(vectors).detach().reshape(-1, *self.listed.shape[1:]).to(self.listed.dtype)
-        values = self.frozen.values(vectors, True)
-        return self.listed[(values if mask is None else values.masked_fill(mask == 0, -torch.inf)).argmax(dim=1)]
+        return self.listed[only_allowed(self.frozen.values(vectors, True), mask).argmax(dim=1)]
 
 
 class SortedIndex(Constants):
@@ -88,6 +87,12 @@ class SortedIndex(Constants):
     def forward(self, sought: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         place = torch.searchsorted(self.hashes, (sought * self.strides).sum(dim=-1))
         return self.order[place], (self.rows[place] == sought).all(dim=-1)
+
+
+def only_allowed(values: torch.Tensor, masks: Any) -> torch.Tensor:
+    if masks is None:
+        return values
+    return values.masked_fill(torch.as_tensor(masks, device=values.device) == 0, -torch.inf)
 
 
 def demoted(values: torch.Tensor, known: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from sbq_torch.errors import InputError
@@ -41,6 +42,12 @@ def flattened(axes: Axes, batch: Any) -> torch.Tensor:
         shape = tuple(batch.shape) if torch.is_tensor(batch) else type(batch).__name__
         raise InputError(f"a batch of {axes.name}s from {axes.space} needs a tensor with a row for each, not {shape}")
     return batch.unsqueeze(-1).flatten(1)
+
+
+def as_batch(axes: Axes, vectors: torch.Tensor) -> torch.Tensor:
+    """`Axes.batch` for a tensor: rows in the space's own shape and dtype."""
+    like = torch.from_numpy(axes.batch(np.zeros((0, axes.size))))
+    return vectors.reshape(-1, *like.shape[1:]).to(like.dtype)
 
 
 def _is_inside(limits: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:

@@ -10,12 +10,12 @@ import stable_baselines3
 import torch
 
 from sbq_torch.agents.base import Agent
-from sbq_torch.agents.frozen import Frozen, demoted
+from sbq_torch.agents.frozen import Frozen, demoted, only_allowed
 from sbq_torch.errors import InputError, number, whole
 from sbq_torch.overriding import overrides
 from sbq_torch.schedules import linear
 from sbq_torch.settings.declared import Setting
-from sbq_torch.spaces.tensors import vectors_of
+from sbq_torch.spaces.tensors import as_batch, vectors_of
 
 from .replaying import Replaying
 
@@ -94,10 +94,7 @@ class DQN(Replaying):
         return self._greedy_on() is not None
 
     def _greedy_codes(self, vectors: torch.Tensor, masks: np.ndarray | None) -> np.ndarray:
-        shape = self.observation_space.shape
-        values = self.greedy_values(vectors if shape is None else vectors.reshape(-1, *shape))
-        if masks is not None:
-            values = values.masked_fill(~torch.from_numpy(masks).to(values.device), -torch.inf)
+        values = only_allowed(self.greedy_values(as_batch(self.axes, vectors)), masks)
         return values.argmax(dim=1).cpu().numpy()
 
     @classmethod

@@ -1,8 +1,8 @@
 """How values depend on the action: q(s, a) = parts[0] + the other parts times a few basis functions of a.
 
 The parts depend on the state alone, and all actions share the first. Finite actions have cosines over their codes,
-which span any values. A Box has Legendre polynomials on each axis and the products of pairs of axes, and its best action
-is found one axis at a time.
+which span any values. A Box has Legendre polynomials on each axis and the products of pairs of axes, and its best
+action is found one axis at a time.
 """
 
 import itertools

@@ -80,7 +80,7 @@ def _divider(squares: np.ndarray, ridge: np.ndarray | float) -> Callable[[np.nda
 def sweeping(
     sums: Sums, rate: float, unit: float, states: np.ndarray, ridge: float
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """Build a sweep: sup q at the sample whose psi are `states` -> q's next weights. `ridge` adds to the advantages'."""
+    """Build a sweep: sup q at the sample whose psi are `states` -> q's next weights. `ridge` is for advantages."""
     by_mu = _divider(sums.mu.T, RIDGE + ridge * (np.arange(len(sums.mu)) >= len(sums.onward)))
     by_sample = _divider(blas.ssyrk(1.0, states.T), RIDGE) if len(states) else np.zeros_like
     paid = (sums.paid[0] - rate * sums.paid[1]) / unit

@@ -33,7 +33,9 @@ def prior_for(agent: Any) -> Prior:
         return Prior(0.5, spreads=(1.3, 1.3), n_steps=20, epsilon="linear(1.0, 0.2, 5000.0)")
     if agent.bandwidth is not None:
         return Prior(0.5)  # all features are of that one kernel
-    prior = Prior(0.3 if agent.actions.continuous else 0.2, 2.0, (1.3, 1.8))
+    prior = Prior(0.2, 2.0, (1.3, 1.8))
+    if agent.actions.continuous:  # where exploring disturbs every step
+        prior = prior._replace(advantage_size=0.3, epsilon="polynomial(1.0, 0.9, 1000.0)")
     if agent.axes.size <= _FEW_AXES:
         return prior
     return prior._replace(doubt=0.0 if agent.actions.continuous else 7e-5, c=3.5, n_steps=8)
