@@ -19,7 +19,7 @@ from .rules import Batch, Binding, Rules
 from .transitions import Transitions, finite_reward, truth
 
 _ROWS_PER_CALL = 20_000  # Ctrl-C waits for a compiled call to end
-_MANY = (1024,)  # rows
+_MANY_ROWS = 1024
 
 
 class CompiledAgent(Agent):
@@ -154,11 +154,10 @@ class CompiledAgent(Agent):
 
     def _reads_on_device(self, batch: Any) -> bool:
         """A few rows that are on the CPU already are quicker to read there."""
-        if self._result_like.is_cpu or not (
-            is_off_cpu(batch) or (hasattr(batch, "shape") and batch.shape[:1] >= _MANY)
-        ):
+        if self._result_like.is_cpu:
             return False
-        return self._torch_obstacle() is None
+        is_large = getattr(batch, "ndim", 0) > 0 and len(batch) >= _MANY_ROWS
+        return (is_large or is_off_cpu(batch)) and self._torch_obstacle() is None
 
     def _predicts_on_device(self, batch: Any) -> bool:
         return self._reads_on_device(batch) and self._acts_by_rules()

@@ -218,11 +218,9 @@ class QMeasure(CompiledAgent):
                 codes = vectors_of(self.actions.axes, actions).to(vectors.device)
                 return frozen.at(vectors, _one_each(codes, vectors)).to(self._result_like)
             values = frozen.values(vectors, False).to(self._result_like)
-        return (
-            values
-            if actions is None
-            else values[torch.arange(len(values)), _one_each(self.actions.codes(actions), values)]
-        )
+        if actions is None:
+            return values
+        return values[torch.arange(len(values)), _one_each(self.actions.codes(actions), values)]
 
     def _widened(self, bandwidth: Any) -> Any:
         if bandwidth is None:

@@ -11,7 +11,7 @@ from sbq_torch.agents.frozen import Constants, Frozen, SortedIndex
 from sbq_torch.spaces.factors import Factors
 
 MAX_LISTED_PAIRS = 2**25
-_FEW_PAIRS = 2**16
+_FEW_PAIRS = 2**20
 _LISTED_AT_ONCE = 2**16
 Values = Callable[[np.ndarray, bool], np.ndarray]  # (digits, greedy) -> [rows, actions]
 
