@@ -1,6 +1,6 @@
 """QMeasure with its defaults on control tasks, beside RL Zoo's DQN and SAC. It needs `pip install ".[control]"`.
 
-python benchmarks/control_study.py returns race units discounts stores tune-dqn encoders
+python benchmarks/control_study.py returns race units discounts stores encoders
 
 Each run's result is kept under --out, so a stage can be stopped and started again.
 """
@@ -41,6 +41,7 @@ GOALS = {
 RACED = [task for task, goal in GOALS.items() if goal.baseline]
 SEEDS, EPISODES = range(5, 10), 20
 RACE_SEEDS = {"q-measure": SEEDS[:3], "dqn": range(3), "sac": range(3)}
+UNEVEN = ["Acrobot-v1", "MountainCar-v0", "Pendulum-v1"]  # returns vary most with the start, so they get 100 episodes
 MOMENTS = (1, 1.25, 1.5, 1.75, 2)  # in budgets
 HIDDEN = {"sensed_pole": ("dense_encoder", 100_000), "Catch": ("picture_encoder", 50_000)}
 DQN_TRIALS = {
@@ -67,9 +68,9 @@ def results(folder, jobs, work, cases):
     return dict(zip(cases, found, strict=True))
 
 
-def training(task, agent, seed, settings=(), **options):
+def training(task, agent, seed, settings=(), episodes=EPISODES):
     preset = "none" if agent == "q-measure" else "tuned"
-    (run,) = plan_pairs(task, agent, settings=dict(settings), preset=preset, eval_episodes=EPISODES, **options)
+    (run,) = plan_pairs(task, agent, settings=dict(settings), preset=preset, eval_episodes=episodes)
     return dataclasses.replace(run, seed=seed).training()
 
 
@@ -108,7 +109,7 @@ def disguised(task):
 def held(task, variant, seed):
     settings = {"lattice": {"sharpen": 0.9}, "discount": {"gamma": zoo_discount(task)}}.get(variant, {})
     name, settings = ("control_study:disguised", {"env.task": task}) if variant == "disguised" else (task, settings)
-    with training(name, "q-measure", seed, settings) as trainer:
+    with training(name, "q-measure", seed, settings, 100 if task in UNEVEN else EPISODES) as trainer:
         return curve(trainer, GOALS[task].budget * np.array(MOMENTS if variant == "plain" else MOMENTS[:1]))
 
 
@@ -193,12 +194,12 @@ def best_dqn(out, jobs):
 def encoders(out, jobs):
     rows = []
     for task, trial in best_dqn(out, jobs).items():
-        for method, seeds in (("bare", SEEDS[:3]), ("encoder", SEEDS), (trial, SEEDS)):
+        for method, seeds in (("bare", SEEDS[:3]), ("encoder", range(10, 15)), (trial, SEEDS)):
             found = results(out / "encoders", jobs, hidden_one, [(task, method, seed) for seed in seeds])
             _, seconds, scores = np.array(list(found.values())).T
             label = method if method != trial else f"DQN, {trial}"
-            rows.append([task, label, spread(scores[1]), spread(scores[-1]), f"{np.median(seconds[-1]):.0f}"])
-    print(markdown(["Task", "Agent", "Halfway", "At the end", "CPU s"], rows))
+            rows.append([task, label, *map(spread, scores), f"{np.median(seconds[-1]):.0f}"])
+    print(markdown(["Task", "Agent", "A quarter", "Half", "Three quarters", "All the steps", "CPU s"], rows))
 
 
 STAGES = {
@@ -207,7 +208,6 @@ STAGES = {
     "units": beside_plain("disguised", "Shuffled, shifted and in other units", RACED),
     "discounts": beside_plain("discount", "At the Zoo's discount", ["MountainCar-v0", "MountainCarContinuous-v0"]),
     "stores": beside_plain("lattice", "The lattice, or else 4,096 atoms", RACED[:5]),
-    "tune-dqn": lambda out, jobs: print(best_dqn(out, jobs)),
     "encoders": encoders,
 }
 

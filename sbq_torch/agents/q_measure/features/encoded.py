@@ -50,7 +50,8 @@ class Encoded(InFeatureSpace):
         super().__init__(agent, _BLOCK, _BLOCK)
         with agent.seeded_torch():
             agent.network = Network(agent, self.amplitudes, self.cuts)
-        agent.optimizer = torch.optim.Adam(agent.network.parameters(), agent.encoder_rate, fused=True)
+        # Plain Adam keeps its stride when errors become small, and then wanders away from a good policy.
+        agent.optimizer = torch.optim.Adam(agent.network.parameters(), agent.encoder_rate, amsgrad=True, fused=True)
         agent._result_like = agent._result_like.to(agent.network.weights.device)
         self._ahead: dict[int, tuple[Any, np.ndarray]] = {}  # by environment: an observation, and its parts
 
