@@ -1,4 +1,4 @@
-"""A million rows through each agent's copy in torch, beside a plain gather and the compiled rules.
+"""Many rows through each agent's copy in torch, beside a plain gather and the compiled rules.
 
 python benchmarks/device.py        (on a CUDA device if there is one, and otherwise on the CPU)
 """
@@ -40,7 +40,8 @@ def row(cls, name, settings, rows, device):
     gap = (in_torch().cpu() - agent(obs)).abs().max()
     times = [milliseconds(work) for work in (lambda: agent(obs), in_torch, lambda: table[picks])]
     label = cls.__name__ + (f", {agent.store_in_use}" if cls is QMeasure else "")
-    return [label, name, f"{rows:,}", *(f"{took:,.1f}" for took in times), f"{times[1] / times[2]:.1f}x", f"{gap:.0e}"]
+    gather = ["", ""] if cls is QMeasure else [f"{times[2]:,.1f}", f"{times[1] / times[2]:.1f}x"]
+    return [label, name, f"{rows:,}", *(f"{took:,.1f}" for took in times[:2]), *gather, f"{gap:.1g}"]
 
 
 if __name__ == "__main__":

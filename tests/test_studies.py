@@ -294,3 +294,9 @@ def test_a_layout_drawn_when_made_is_one_task_for_all_runs_and_for_eval(workspac
     run = "out/FrozenLake-v1/q-learning/seed-1"
     assert sbq(f"eval {run}") == 0
     assert f"mean return {float(rows(f'{run}/eval.csv')[-1]['mean_return']):.6g} " in capsys.readouterr().out
+
+
+def test_the_zoos_settings_are_the_default_preset_and_all_agents_share_its_discount(tmp_path):
+    ours, theirs = plan_study("MountainCarContinuous-v0", ["q-measure", "sac"], out=tmp_path)
+    assert ours.agent_settings == {"gamma": 0.9999} and theirs.trainer().agent.model.use_sde
+    assert theirs.agent_settings["gamma"] == 0.9999
