@@ -48,7 +48,7 @@ CASES = {
     "atoms": (QMeasure, box(2), THREE, {"store": "exact", "action_bandwidth": 0.7}),
     "a lattice": (QMeasure, spaces.Tuple([spaces.Discrete(3), box(3)]), THREE, {"store": "lattice"}),
     "a Box on a lattice": (QMeasure, box(1), box(1), {"store": "lattice"}),
-    "features": (QMeasure, box(3), THREE, {"features": 64}),
+    "features": (QMeasure, box(3), THREE, {"features": 64, "bandwidth": 1.0}),
     "a Box in features": (QMeasure, box(3), MIXED, {"features": 64}),
     "an encoder": (QMeasure, box(3), box(2), {"encoder": lambda: torch.nn.Linear(3, 4)}),
     "dqn": (DQN, GRID, THREE, {"learning_rate": 0.03}),
@@ -62,7 +62,10 @@ def learned(cls, space, actions, settings, rows=300):
     obs, _, rewards, next_obs, ended = random_transitions(space, 1, rows + 50)
     actions.seed(0)
     agent = cls(space, actions, seed=0, **QUICK.get(cls, {}) | settings)
-    agent.fit(obs[50:], [actions.sample() for _ in range(rows)], rewards[50:], next_obs[50:], ended[50:])
+    taken = [actions.sample() for _ in range(rows)]
+    sides = agent.axes.checked(obs[50:])[:, -1], agent.actions.vectors(agent.actions.codes(taken))[:, 0]
+    signal = np.prod([np.sign(side - side.mean()) for side in sides], axis=0)  # so that the best action varies
+    agent.fit(obs[50:], taken, signal + 0.1 * rewards[50:], next_obs[50:], ended[50:])
     return agent, torch.tensor(agent.axes.batch(agent.axes.checked(obs[:100])))
 
 

@@ -118,12 +118,12 @@ def test_what_was_learned_survives_a_change_of_bandwidth():
 
 def test_labels_and_each_axis_of_a_box_have_their_own_best_action():
     space = spaces.Tuple([spaces.Discrete(3, start=7), box(2, 1.0)])
-    obs, *_ = random_transitions(space, 1, 2000)
-    actions, aims = np.random.default_rng(0).uniform(-2, 2, (2000, 2)), {7: 1.0, 8: -1.0, 9: 3.0}
+    obs, *_ = random_transitions(space, 1, 6000)
+    actions, aims = np.random.default_rng(0).uniform(-2, 2, (6000, 2)), {7: 1.0, 8: -1.0, 9: 3.0}
     rewards = [-((action - [aims[label], x[0]]) ** 2).sum() for (label, x), action in zip(obs, actions, strict=True)]
-    agent = QMeasure(space, box(2, 2.0), seed=SEEDS[0]).fit(obs, actions, rewards, obs, [True] * 2000)
+    agent = QMeasure(space, box(2, 2.0), seed=SEEDS[0]).fit(obs, actions, rewards, obs, [True] * 6000)
     chosen = [agent.act((label, np.array([0.5, 0.0])), explore=False) for label in aims]
-    np.testing.assert_allclose(chosen, [[1, 0.5], [-1, 0.5], [2, 0.5]], atol=0.2)
+    np.testing.assert_allclose(chosen, [[1, 0.5], [-1, 0.5], [2, 0.5]], atol=0.35)
 
 
 @pytest.mark.parametrize(

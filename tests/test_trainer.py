@@ -73,9 +73,11 @@ def test_the_order_of_calls_and_what_counts_as_terminated(workspace):
     ("cls", "name"), [*((cls, "four-room") for cls in LEARNERS[:-1]), (SBQ, "dna-promoter"), (QMeasure, "inventory")]
 )
 def test_compiled_and_interpreted_loops_agree_bit_for_bit(cls, name):
-    env = sbq_envs.make(name)
+    env, settings = sbq_envs.make(name), {"features": 64} if name == "inventory" else {}
     trainers = [
-        Trainer(build(cls, env), side, seed=3, eval_every=1000, eval_episodes=3, eval_exact=False).train(3000)
+        Trainer(build(cls, env, **settings), side, seed=3, eval_every=1000, eval_episodes=3, eval_exact=False).train(
+            3000
+        )
         for side in (env, gymnasium.Wrapper(sbq_envs.make(name)))
     ]
     assert [trainer.compiled for trainer in trainers] == [True, False]
