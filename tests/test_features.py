@@ -55,7 +55,7 @@ def test_it_is_ridge_regression_on_the_targets_that_the_paper_would_form_now():
     for row in reversed(range(199)):
         returns[row] += 0.9 * 0.5 * (returns[row + 1] - pairs[row + 1, :5] @ v)
     states = 100 * np.eye(5, dtype=np.float32)
-    found = measures.sweeping(sums, 0.0, 1.0, states, 0.0)(states @ v)
+    found = measures.Sweep(sums, types.SimpleNamespace(rate=0.0, unit=1.0), states, 0.0)(states @ v)
     expected = np.linalg.solve(pairs.T @ pairs + measures.RIDGE * np.eye(12), pairs.T @ returns)
     np.testing.assert_allclose(found, expected, atol=1e-4)
 

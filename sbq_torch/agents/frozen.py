@@ -11,6 +11,7 @@ from sbq_torch.errors import InputError
 from sbq_torch.exploration import SMALLEST_GAP, VISIBLE_GAP
 from sbq_torch.spaces.actions import Actions
 from sbq_torch.spaces.axes import Axes
+from sbq_torch.spaces.index import hashing_strides
 from sbq_torch.spaces.tensors import assert_inside, flattened, is_tracing
 
 _CHUNK_ENTRIES = {"cpu": 2**22, "cuda": 2**26}
@@ -78,7 +79,7 @@ class SortedIndex(Constants):
     """Finds rows of integers by a hash of each. Gives the position of each row sought, and whether it is there."""
 
     def __init__(self, rows: np.ndarray) -> None:
-        strides = np.random.default_rng(0).integers(2**62, size=rows.shape[1]) * 2 + 1
+        strides = hashing_strides(rows.shape[1])
         order = np.argsort(rows @ strides, kind="stable")
         nowhere = np.full((1, rows.shape[1]), np.iinfo(np.int64).min)  # so that a search past the end finds a row
         padded = {"rows": np.vstack([rows[order], nowhere]), "order": np.append(order, 0)}

@@ -140,6 +140,10 @@ def _fill_slots(index: Index) -> None:
             index.slots[-1 - missing] = row + 1
 
 
+def hashing_strides(width: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(2**62, size=(width,)) * 2 + 1
+
+
 def hashed_index(states: np.ndarray, count: np.ndarray, spare_rows: int) -> Index:
     """Index the first `count[0]` rows of any integers, for `find_digits`."""
     width = states.shape[1]
@@ -148,7 +152,7 @@ def hashed_index(states: np.ndarray, count: np.ndarray, spare_rows: int) -> Inde
         count,
         factors=np.zeros((width, 3), dtype=np.int64),
         cuts=np.empty(0),
-        strides=np.random.default_rng(0).integers(2**62, size=(width,)) * 2 + 1,
+        strides=hashing_strides(width),
         origin=0,
         slots=np.zeros(2 << len(states).bit_length(), dtype=np.int32),
         digits=np.zeros(width, dtype=np.int64),

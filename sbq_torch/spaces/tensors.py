@@ -8,6 +8,7 @@ import torch
 
 from sbq_torch.errors import InputError
 
+from .actions import Actions
 from .axes import Axes
 
 
@@ -32,6 +33,16 @@ def vectors_of(axes: Axes, batch: Any) -> torch.Tensor:
     elif not vectors.is_meta and not _is_inside(torch.tensor(axes.limits, device=vectors.device), vectors):
         axes.checked(batch)  # names the fault
     return vectors
+
+
+def codes_of(actions: Actions, batch: Any) -> torch.Tensor:
+    """`Actions.codes` as a tensor, likewise."""
+    vectors = vectors_of(actions.axes, batch)
+    if actions.continuous:
+        return vectors
+    strides = np.cumprod([1, *actions.sizes[:0:-1]])[::-1]
+    low, strides = torch.tensor(np.array([actions.axes.low, strides], np.int64), device=vectors.device)
+    return ((vectors.long() - low) * strides).sum(dim=1)
 
 
 def flattened(axes: Axes, batch: Any) -> torch.Tensor:

@@ -14,7 +14,7 @@ from sbq_torch.errors import InputError, flag, number, one_of
 from sbq_torch.overriding import overrides
 from sbq_torch.settings.declared import Setting
 from sbq_torch.spaces.axes import Axes
-from sbq_torch.spaces.tensors import vectors_of
+from sbq_torch.spaces.tensors import codes_of, vectors_of
 
 from .replaying import Replaying
 
@@ -107,14 +107,15 @@ class SAC(Replaying):
     def _freeze(self) -> Frozen:
         return super()._freeze() if overrides(self, SAC, "act") else copy.deepcopy(self._mean)
 
-    def _to_unit(self, codes: np.ndarray) -> np.ndarray:
-        axes = self.actions.axes
-        return 2 * (codes - axes.low) / np.where(axes.high > axes.low, axes.high - axes.low, 1.0) - 1
+    def _to_unit(self, codes: torch.Tensor) -> torch.Tensor:
+        low, high = torch.tensor(np.array([self.actions.axes.low, self.actions.axes.high]), device=codes.device)
+        return 2 * (codes - low) / torch.where(high > low, high - low, 1.0) - 1
 
     def update(
         self, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool, next_mask: Any = None
     ) -> None:
-        if self._remember(obs, self._to_unit(self.actions.code(action)), reward, next_obs, terminated):
+        unit = self._to_unit(torch.from_numpy(self.actions.code(action))).numpy()
+        if self._remember(obs, unit, reward, next_obs, terminated):
             with torch.enable_grad(), self.seeded_torch():
                 self.model.train(self.gradient_steps, self.batch_size)
             self._arrays["noise_seed"][0] = self.rng.integers(2**62)
@@ -132,7 +133,7 @@ class SAC(Replaying):
         if actions is None:
             chosen = self._mean.layers(vectors)
         else:
-            chosen = torch.from_numpy(self._to_unit(self.actions.codes(actions)))
+            chosen = self._to_unit(codes_of(self.actions, actions))
         critics = self.networks.critic(vectors, chosen.to(next(self.networks.parameters())))
         return torch.cat(critics, dim=1).amin(dim=1, keepdim=actions is None)
 

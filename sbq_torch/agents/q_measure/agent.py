@@ -19,7 +19,7 @@ from sbq_torch.errors import InputError, flag, number, one_of, whole
 from sbq_torch.overriding import overrides
 from sbq_torch.schedules import linear
 from sbq_torch.settings.declared import Setting, declared
-from sbq_torch.spaces.tensors import is_tracing, vectors_of
+from sbq_torch.spaces.tensors import codes_of, is_tracing, vectors_of
 
 from .atoms import Kernel, user_exponents
 from .choices import action_kernel, checked_bandwidth, may_depart, wants_features
@@ -215,12 +215,12 @@ class QMeasure(CompiledAgent):
         else:
             frozen, vectors = self._widened(bandwidth), vectors_of(self.axes, obs).to(self._result_like.device)
             if at_actions:
-                codes = vectors_of(self.actions.axes, actions).to(vectors.device)
+                codes = codes_of(self.actions, actions).to(vectors.device)
                 return frozen.at(vectors, _one_each(codes, vectors)).to(self._result_like)
             values = frozen.values(vectors, False).to(self._result_like)
         if actions is None:
             return values
-        return values[torch.arange(len(values)), _one_each(self.actions.codes(actions), values)]
+        return values.gather(1, _one_each(codes_of(self.actions, actions), values).to(values.device)[:, None])[:, 0]
 
     def _widened(self, bandwidth: Any) -> Any:
         if bandwidth is None:

@@ -48,8 +48,9 @@ class AtomSums(Constants):
         kernel = torch.where((relative <= self._horizon) & (found < HUGE / 2), torch.exp(-relative), 0.0)
         if not self._actions:
             return kernel[..., None] * self.weights
-        columns = self.places[:, :1] == torch.arange(self._actions, device=queries.device)
-        return (kernel @ (columns[..., None] * self.weights[:, None]).flatten(1)).unflatten(1, (-1, 2))
+        weighted = kernel[..., None] * self.weights
+        columns = self.places[None, :, :1].long().expand_as(weighted)
+        return kernel.new_zeros(kernel.shape[0], self._actions, 2).scatter_add(1, columns, weighted)
 
 
 class WidenedSums(AtomSums):
@@ -188,8 +189,10 @@ class FrozenRatio(FrozenQ):
     def best(self, vectors: torch.Tensor) -> torch.Tensor:
         def with_evidence(sums: torch.Tensor) -> torch.Tensor:
             peak = self._peak(sums, self._fallback)
+            if not self._needs_evidence:
+                return peak
             has_data = self._height(sums, peak, NO_DATA)[0] > NO_DATA
-            return torch.where(has_data[:, None], peak, self._peak(sums, NO_DATA)) if self._needs_evidence else peak
+            return torch.where(has_data[:, None], peak, self._peak(sums, NO_DATA))
 
         wanted = self._each(with_evidence, vectors) * self.action_bandwidth
         return torch.where(self.whole, (wanted + 0.5).floor(), wanted).clamp(self.limits[0], self.limits[1])

@@ -13,8 +13,9 @@ so v, nu and q stay bounded whatever the data. With multi-step returns, phi(z) o
 """
 
 import itertools
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import blas, lapack
@@ -24,6 +25,7 @@ from sbq_torch.jit import native
 
 RIDGE = 0.012  # the variance of a target's noise, as a share of the prior variance of values
 _ROUNDING = 1e-6  # more ridge for each transition, so that float32 can factor the sums
+_LEAST_RIDGE, _MOST_RIDGE = 1e-3, 300.0  # for the advantages, besides
 _ATTEMPTS = 8
 _CARRYING_RIDGE = 0.006
 
@@ -64,27 +66,45 @@ def add(sums: Sums, rows: Embedded, shrink: float) -> None:
         blas.sgemm(-1.0, (traces - rows.pairs).T, states.T, 1.0, sums.onward.T, trans_b=True, overwrite_c=True)
 
 
-def _divider(squares: np.ndarray, ridge: np.ndarray | float) -> Callable[[np.ndarray], np.ndarray]:
-    """x -> (squares + ridge)^-1 x, from the upper triangle of a matrix in Fortran order."""
+def _divider(squares: np.ndarray, ridge: Any) -> tuple[Callable[[np.ndarray], np.ndarray], Any]:
+    """x -> (squares + ridge)^-1 x, from the upper triangle of a matrix in Fortran order; and the ridge that it used."""
     ridge = ridge + _ROUNDING * float(squares[0, 0])  # which is the count, as the first feature is 1
     for _ in range(_ATTEMPTS):
         raised = squares.copy("F")
         raised[np.diag_indices(len(squares))] += ridge
         factor, failed = lapack.spotrf(raised, overwrite_a=True, clean=False)
         if not failed:
-            return lambda x: blas.strsv(factor, blas.strsv(factor, x.astype(np.float32), trans=1))
+            return lambda x: blas.strsv(factor, blas.strsv(factor, x.astype(np.float32), trans=1)), ridge
         ridge *= 4  # rounding has made the sums indefinite
     raise DivergenceError("the measures in feature space are damaged; load a whole state_dict")
 
 
-def sweeping(
-    sums: Sums, rate: float, unit: float, states: np.ndarray, ridge: float
-) -> Callable[[np.ndarray], np.ndarray]:
-    """Build a sweep: sup q at the sample whose psi are `states` -> q's next weights. `ridge` is for advantages."""
-    by_mu = _divider(sums.mu.T, RIDGE + ridge * (np.arange(len(sums.mu)) >= len(sums.onward)))
-    by_sample = _divider(blas.ssyrk(1.0, states.T), RIDGE) if len(states) else np.zeros_like
-    paid = (sums.paid[0] - rate * sums.paid[1]) / unit
-    return lambda suprema: by_mu(paid + by_sample(suprema.astype(np.float32) @ states) @ sums.onward)
+class Sweep:
+    """sup q at the sample whose psi are `states` -> q's next weights. `ridge` is for the advantages."""
+
+    def __init__(self, sums: Sums, scale: Any, states: np.ndarray, ridge: float) -> None:
+        self._is_advantage = np.arange(len(sums.mu)) >= len(sums.onward)
+        self._by_mu, ridges = _divider(sums.mu.T, RIDGE + ridge * self._is_advantage)
+        self._states, self._onward, self._ridge = np.ascontiguousarray(states), sums.onward, ridges[-1]
+        self._by_sample = _divider(blas.ssyrk(1.0, self._states.T), RIDGE)[0] if len(states) else np.zeros_like
+        self._paid = (sums.paid[0] - scale.rate * sums.paid[1]) / scale.unit
+
+    def __call__(self, suprema: np.ndarray) -> np.ndarray:
+        return self._by_mu(self._paid + self._by_sample(suprema.astype(np.float32) @ self._states) @ self._onward)
+
+    def freedom(self, rng: np.random.Generator, probes: int) -> float:
+        """How many of the advantages' weights the data decide, rather than the ridge. Random signs give the trace."""
+        signs = rng.choice([-1.0, 1.0], (probes, len(self._paid))) * self._is_advantage
+        return max(float(np.mean([row @ (row - self._ridge * self._by_mu(row)) for row in signs])), _LEAST_RIDGE)
+
+    def likelier_ridge(self, ridge: float, weights: np.ndarray, noise: float, freedom: float) -> float:
+        """Go halfway to the ridge that the evidence favours (MacKay 1992), given the variance of a target.
+
+        A supremum picks out the noise in the advantages, and each sweep would add that to the values again. So they
+        are shrunk harder the less they stand out from the noise.
+        """
+        wanted = noise * freedom / max(np.square(weights[self._is_advantage], dtype=float).sum(), 1e-60)
+        return min(max(math.sqrt(wanted * ridge), _LEAST_RIDGE), _MOST_RIDGE)
 
 
 def carry_over(sums: Sums, weights: np.ndarray, old: np.ndarray, new: np.ndarray, cuts: np.ndarray) -> None:

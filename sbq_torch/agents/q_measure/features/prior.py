@@ -13,6 +13,7 @@ class Prior(NamedTuple):
     advantage_width: float = 1.0  # of its kernel, likewise
     spreads: tuple[float, float] = (1.0, 1.0)  # for both: each feature's own width is within this factor, either way
     doubt: float = 0.0  # a ridge on the advantages that grows with the data, per transition
+    noise: float = 2.0  # the variance of a return, over the square of the mean TD error
     c: float = 2.0
     n_steps: int = 4
     epsilon: str = "polynomial(1.0, 0.6, 700.0)"
@@ -20,7 +21,6 @@ class Prior(NamedTuple):
 
 STATE_SHARE = 0.68  # of the features, for the shared part
 _FEW_AXES = 4
-_NOISE_RIDGE, _MOST_NOISE = 10.0, 3.0
 
 
 def prior_for(agent: Any) -> Prior:
@@ -39,15 +39,6 @@ def prior_for(agent: Any) -> Prior:
     if agent.axes.size <= _FEW_AXES:
         return prior
     return prior._replace(doubt=0.0 if agent.actions.continuous else 7e-5, c=3.5, n_steps=8)
-
-
-def advantage_ridge(prior: Prior, transitions: float, error: float, values: np.ndarray) -> float:
-    """A supremum picks out the noise in the advantages, and each sweep would add that to the values again.
-
-    So they are shrunk harder the larger the mean TD error is beside the spread of the values.
-    """
-    noise = min((error / max(values.std(), 1e-30)) ** 2, _MOST_NOISE) if len(values) else 0.0
-    return _NOISE_RIDGE * noise + prior.doubt * transitions
 
 
 def relative_bandwidth(axes: int) -> float:

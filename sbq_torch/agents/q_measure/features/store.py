@@ -13,13 +13,13 @@ from . import block, measures, samples, waves
 from .block import DUE, LEARNED, WAITING, Block
 from .frozen import FrozenFeatures
 from .keeper import InFeatureSpace
-from .prior import advantage_ridge, relative_bandwidth
+from .prior import relative_bandwidth
 from .rule import ACTING, LATEST, State
 from .scale import note_rewards
 from .waves import Waves, features_of, parts_of
 
 _BLOCK = 512
-_SWEEPS = 5
+_SWEEPS, _PROBES = 5, 2
 # A sweep's policy has errors of its own, which averages cancel. By row of the weights: the c of each average.
 _AVERAGES = np.array([[3.0], [10.0], [np.inf]])
 _OUTGROWN = 1.5
@@ -52,7 +52,8 @@ class FeatureStore(InFeatureSpace):
         )
         shapes = {"mu": (count, count), "onward": (self.cuts[1], count), "weights": (len(_AVERAGES), count)}
         arrays |= {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
-        arrays |= {"paid": np.zeros((2, count)), "centre": np.zeros(axes.size), "error": np.zeros(1)}
+        arrays |= {"paid": np.zeros((2, count)), "centre": np.zeros(axes.size)}
+        arrays |= {"error": np.zeros(1), "ridge": np.ones(1)}
         for name, array in arrays.items():
             agent.add_buffer(f"feature_{name}", array)
         agent.add_buffer("feature_traces", np.zeros(count, np.float32), per_env=True)
@@ -103,10 +104,10 @@ class FeatureStore(InFeatureSpace):
         suited = np.where(self._labels | (agent.bandwidth is not None), sigma, suited)
         if not is_first and (np.maximum(suited / sigma, sigma / suited) <= _OUTGROWN).all():
             return
-        old = features_of(state.waves, states)
+        old = None if sums is None else features_of(state.waves, states)
         sigma[:], state.waves.scale[:] = suited, 1 / suited
         state.waves.centre[:] = np.where(self._labels, agent.axes.low, centre)
-        if sums is None:
+        if sums is None or old is None:
             state.weights[:] = 0.0
         else:
             measures.carry_over(sums, state.weights, old, features_of(state.waves, states), self.cuts)
@@ -118,24 +119,19 @@ class FeatureStore(InFeatureSpace):
         error += (1.0 if afresh else len(errors) / _ERROR_MEMORY) * (np.abs(errors).mean() - error)
         pairs = here * np.repeat(self._coefficients(rows).astype(np.float32), np.diff(self.cuts), axis=1)
         onward = there[:, : self.cuts[1]] * (agent.gamma * ~rows.terminated[:, None]).astype(np.float32)
-        links = np.column_stack([rows.envs, (not afresh) * agent.gamma * self._carried(agent, rows, parts[0])])
-        return measures.Embedded(pairs, rows.rewards, onward, links)
+        carried = np.zeros(len(pairs)) if afresh else agent.gamma * self._carried(agent, rows, parts[0])
+        return measures.Embedded(pairs, rows.rewards, onward, np.column_stack([rows.envs, carried]))
 
     def _sweep(self, agent: Any, state: State, sums: measures.Sums) -> np.ndarray:
         sample = samples.samples_of(agent)
         features, allowed = features_of(state.waves, sample.next_obs), block.candidates(agent, sample.allowed)
-
-        def suprema(weights: np.ndarray) -> np.ndarray:
-            return self._suprema(agent, parts_of(state.waves, features, weights), allowed)
-
-        weights, scale = state.weights[LATEST], state.scale[0]
-        error = agent._arrays["feature_error"].item()
-        ridge = advantage_ridge(self.prior, float(sums.mu[0, 0]), error, suprema(weights))
-        sweep = measures.sweeping(
-            sums, scale.rate, scale.unit, np.ascontiguousarray(features[:, : self.cuts[1]]), ridge
-        )
+        weights, ridge = state.weights[LATEST], agent._arrays["feature_ridge"]
+        doubt = self.prior.doubt * float(sums.mu[0, 0])
+        sweep = measures.Sweep(sums, state.scale[0], features[:, : self.cuts[1]], ridge.item() + doubt)
         for _ in range(_SWEEPS):
-            weights = sweep(suprema(weights))
+            weights = sweep(self._suprema(agent, parts_of(state.waves, features, weights), allowed))
+        noise = self.prior.noise * agent._arrays["feature_error"].item() ** 2
+        ridge[:] = sweep.likelier_ridge(ridge.item(), weights, noise, sweep.freedom(agent.rng, _PROBES))
         return weights
 
     # Tensors
