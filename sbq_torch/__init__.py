@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from .agents.tabular.q_learning import QLearning as QLearning
     from .errors import DivergenceError as DivergenceError
     from .errors import InputError as InputError
+    from .logs.export import export_policy as export_policy
+    from .logs.fitting import fit_log as fit_log
     from .settings.declared import Setting as Setting
     from .spaces.features import Features as Features
     from .spaces.metric import Metric as Metric
@@ -59,6 +61,8 @@ _HOMES = {
     "Trainer": "training.trainer",
     "enumerate_model": "tasks.enumeration",
     "evaluate": "training.evaluation",
+    "export_policy": "logs.export",
+    "fit_log": "logs.fitting",
     "load": "agents.registry",
     "model_from_arrays": "tasks.arrays",
     "plan_study": "studies.plan",

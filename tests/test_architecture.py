@@ -19,7 +19,7 @@ from sbq_torch.jit import inline
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "sbq_torch"
 LAYERS = """errors overriding _numba jit streams schedules exploration
-    settings spaces tasks storage agents training sbq_envs studies cli"""
+    settings spaces tasks storage agents training sbq_envs studies logs cli"""
 
 
 def imported_by(path):

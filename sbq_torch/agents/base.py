@@ -20,14 +20,15 @@ from sbq_torch.spaces.tensors import as_batch, vectors_of
 from sbq_torch.storage.checkpoints import write_checkpoint
 
 from . import snapshots
+from .caution import Cautious
 from .frozen import Frozen, GreedyPolicy
-from .hooks import Hooks, has_values
+from .hooks import has_values
 from .transitions import Transitions, checked_transitions, finite_reward, truth
 
 _MAX_REDRAWS = 1000  # of a behaviour policy that is not told the mask
 
 
-class Agent(Hooks):
+class Agent(Cautious):
     """The base of all agents. A subclass writes `update`, and either `act` or `forward`.
 
     forward(obs) returns the Q-values of a batch of observations, as a new tensor of shape [batch, actions].
@@ -51,6 +52,10 @@ class Agent(Hooks):
         vector, mask = self.axes.vector(obs), self.actions.mask(mask)
         if explore and callable(self.exploration):
             return _behave(self, obs, mask)
+        if self.actions.continuous and not explore and self._is_cautious():
+            vectors = torch.from_numpy(vector[None]).to(self._result_like.device)
+            with torch.no_grad():
+                return self.actions.action(self._greedy_codes(vectors, None)[0])
         if self.actions.continuous:
             raise InputError(f"{type(self).__name__} must define act to use the continuous actions of a Box")
         self._follow_buffers()
@@ -84,9 +89,10 @@ class Agent(Hooks):
     # What follows from it
 
     def fit(self, obs: Any, actions: Any, rewards: Any, next_obs: Any, terminated: Any, next_masks: Any = None) -> Self:
-        """Learn from logged transitions, as `update` would row by row. One bad row refuses them all.
+        """Learn from transitions as `update` would, row by row. One bad row refuses them all.
 
-        An episode ends at a row that terminates, or from which the next row does not follow on.
+        An episode ends at a row that terminates, or from which the next row does not follow on. To find a policy from
+        a log, use `sbq_torch.fit_log`.
         """
         rows = checked_transitions(self.axes, self.actions, (obs, actions, rewards, next_obs, terminated), next_masks)
         if next_masks is not None:
@@ -183,6 +189,11 @@ class Agent(Hooks):
 
     def _note_masks(self) -> None:
         """The task has masks."""
+        if not self._has_met_masks():
+            self._hold("has_masks", np.ones(1, dtype=bool))
+
+    def _has_met_masks(self) -> bool:
+        return len(self._arrays["has_masks"]) > 0
 
     def _counted(self, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool, next_mask: Any) -> None:
         """Count an update that a subclass has made by itself."""

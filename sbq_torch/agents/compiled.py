@@ -59,7 +59,7 @@ class CompiledAgent(Agent):
 
     def _runs_compiled(self, explore: bool) -> bool:
         """Whether the rules alone say how this agent acts and learns."""
-        if explore and callable(self.exploration):
+        if callable(self.exploration) if explore else self._is_cautious():
             return False
         return self._acts_by_rules() and not overrides(self, CompiledAgent, "update", "end_episode")
 
@@ -81,7 +81,7 @@ class CompiledAgent(Agent):
 
     def act(self, obs: Any, explore: bool = True, mask: Any = None) -> Any:
         binding = self._bound()
-        if binding.own_forward or (binding.acts_in_python and explore):
+        if binding.own_forward or (binding.acts_in_python if explore else binding.had_log and self._is_cautious()):
             return super().act(obs, explore, mask)
         self._look(obs)
         return binding.act(obs, bool(explore), None if mask is None else self.actions.mask(mask))
@@ -117,7 +117,14 @@ class CompiledAgent(Agent):
         if self._reads_on_device(obs):
             vectors = vectors_of(self.axes, obs).to(self._result_like.device)
             return self._on_device().values(vectors, greedy).to(self._result_like)
-        return torch.from_numpy(self._compiled_values(self.axes.checked(obs), greedy)).to(self._result_like)
+        return self._values_on_cpu(self.axes.checked(obs), greedy).to(self._result_like)
+
+    def _values_on_cpu(self, rows: np.ndarray, greedy: bool) -> torch.Tensor:
+        if not self._is_cautious():
+            return torch.from_numpy(self._compiled_values(rows, greedy))
+        return self._cautious_values(
+            torch.from_numpy(rows), lambda: torch.from_numpy(self._compiled_values(rows, False))
+        )
 
     def _compiled_values(self, rows: np.ndarray, greedy: bool) -> np.ndarray:
         binding, out = self._bound(), np.empty((len(rows), self.actions.count or 1))
@@ -136,7 +143,7 @@ class CompiledAgent(Agent):
     def _freeze(self) -> Frozen:
         if obstacle := self._torch_obstacle():
             raise InputError(f"torch cannot record this {type(self).__name__}: {obstacle}")
-        return self._in_torch()
+        return self._guarded(self._in_torch)
 
     def greedy_policy(self) -> GreedyPolicy:
         if not self._acts_by_rules():
@@ -154,18 +161,25 @@ class CompiledAgent(Agent):
 
     def _reads_on_device(self, batch: Any) -> bool:
         """A few rows that are on the CPU already are quicker to read there."""
+        if self.actions.continuous and self._is_cautious():
+            return True
         if self._result_like.is_cpu:
             return False
         is_large = getattr(batch, "ndim", 0) > 0 and len(batch) >= _MANY_ROWS
         return (is_large or is_off_cpu(batch)) and self._torch_obstacle() is None
 
     def _predicts_on_device(self, batch: Any) -> bool:
-        return self._reads_on_device(batch) and self._acts_by_rules()
+        return (self._reads_on_device(batch) or self._is_cautious()) and self._acts_by_rules()
+
+    def evaluates_in_batches(self) -> bool:
+        return self._is_cautious() and self._acts_by_rules()
 
     def _greedy_codes(self, vectors: torch.Tensor, masks: np.ndarray | None) -> np.ndarray:
         if self.actions.continuous:
             return self._on_device().best(vectors).double().cpu().numpy()
-        values = only_allowed(self._on_device().values(vectors, True), masks)
+        on_device = self._reads_on_device(vectors)
+        values = self._on_device().values(vectors, True) if on_device else self._values_on_cpu(vectors.numpy(), True)
+        values = only_allowed(values, masks)
         generator = torch.Generator(values.device).manual_seed(native(below)(self._acting[0].greedy_stream, 2**24))
         draws = 1 + torch.rand(values.shape, generator=generator, device=values.device)  # to break ties
         return (draws * (values == values.amax(dim=1, keepdim=True))).argmax(dim=1).cpu().numpy()

@@ -67,6 +67,7 @@ class Configured(Buffered):
         vars(self).update(axes=Axes(observation_space), actions=Actions(action_space))
         self._env_index = np.zeros(1, dtype=np.int64)
         self.add_buffer("step_count", np.zeros(1, dtype=np.int64))
+        self._add_optional_buffer("has_masks", np.zeros(0, dtype=bool))
         enter_settings(self, settings, self._stored_defaults)
         self.rng = np.random.default_rng(derive_seed(self.seed, "generator"))
         self.add_buffer("streams", np.stack([new_stream(self.seed, "agent"), new_stream(self.seed, "greedy")]))

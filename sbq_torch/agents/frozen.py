@@ -11,6 +11,7 @@ from sbq_torch.errors import InputError
 from sbq_torch.exploration import SMALLEST_GAP, VISIBLE_GAP
 from sbq_torch.spaces.actions import Actions
 from sbq_torch.spaces.axes import Axes
+from sbq_torch.spaces.factors import Factors
 from sbq_torch.spaces.index import hashing_strides
 from sbq_torch.spaces.tensors import assert_inside, flattened, is_tracing
 
@@ -73,6 +74,24 @@ class GreedyPolicy(Constants):
                 raise InputError("an action mask needs discrete actions")
             return self.frozen.best(vectors).detach().reshape(-1, *self.listed.shape[1:]).to(self.listed.dtype)
         return self.listed[only_allowed(self.frozen.values(vectors, True), mask).argmax(dim=1)]
+
+
+class Digits(Constants):
+    """`Factors.digits`."""
+
+    def __init__(self, factors: Factors) -> None:
+        discrete, boxed = factors.axes.discrete, np.flatnonzero(~factors.axes.discrete)
+        cuts = np.full((len(boxed), max(map(len, factors.cuts)) + 1), np.inf)
+        for row, axis in zip(cuts, boxed, strict=True):
+            row[: len(factors.cuts[axis])] = factors.cuts[axis]
+        super().__init__(low=np.where(discrete, factors.axes.low, 0).astype(np.int64), boxed=boxed, cuts=cuts)
+
+    def forward(self, vectors: torch.Tensor) -> torch.Tensor:
+        digits = vectors.long() - self.low
+        if not len(self.boxed):
+            return digits
+        bins = torch.searchsorted(self.cuts, vectors[:, self.boxed].double().T.contiguous(), right=True)
+        return digits.index_copy(1, self.boxed, bins.T)
 
 
 class SortedIndex(Constants):

@@ -156,7 +156,7 @@ class Binding:
             Packed(_Call(state, agent.axes.limits, self.obs, self.next_obs, self._action)) for state in states
         ]
         self.frozen: tuple[Any, Any] | None = None  # the agent's copy in torch, and when it was made
-        self.acts_in_python = callable(agent.exploration)
+        self.acts_in_python, self.had_log = callable(agent.exploration), agent._is_cautious()
         self.own_forward = agent._overrides_forward() and not agent.actions.continuous
 
     def state(self, masked: bool = False) -> Packed:

@@ -42,6 +42,26 @@ def _add_study_arguments(parser: argparse.ArgumentParser, out: str, preset: str)
     add("--scheduler", metavar="ADDRESS", help="run on this Dask scheduler instead")
 
 
+def _add_log_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLUMN"}
+    add("log", type=Path, help="a row for each decision, with each episode's rows in order")
+    add("--obs", **many, required=True, help="the state in which the decision was made")
+    add("--action", **many, required=True, help="the decision")
+    paid = parser.add_mutually_exclusive_group(required=True)
+    paid.add_argument("--reward", metavar="COLUMN", help="what it earned")
+    paid.add_argument("--cost", metavar="COLUMN", help="or what it cost")
+    add("--episode", metavar="COLUMN", help="which episode the row belongs to (default: they follow each other)")
+    ends = parser.add_mutually_exclusive_group()
+    ends.add_argument("--terminated", metavar="COLUMN", help="true where the episode ends for good after the row")
+    ends.add_argument("--last-rows", choices=("end", "cut"), help="whether all episodes end for good (default: cut)")
+    add("--next-obs", **many, help="the state that followed (default: that of the episode's next row)")
+    add("--labels", **many, help="columns to read as labels, whatever they look like")
+    add("--agent", help="a name or module:Class (default: planning-sbq for discrete columns, or else q-measure)")
+    add("--set", **many | {"metavar": "KEY=VALUE"}, help="the agent's settings, such as gamma=0.95 (default: 0.99)")
+    add("--out", type=Path, help="the folder to write (default: runs/ and the log's name)")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="sbq", description="Reinforcement learning that generalises through kernels.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -78,6 +98,15 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--agent", metavar="module:Class", help="the agent's class, unless it is built in")
     evaluate.add_argument(
         "--set", nargs="+", action="extend", default=[], metavar="KEY=module:function", help="a setting that was code"
+    )
+
+    _add_log_arguments(command("fit", "learn a policy from a CSV or Parquet log, estimate its return, and report"))
+
+    export = command("export", "write a run's policy as a table or an ONNX model")
+    export.add_argument("run", type=Path, help="a run folder or a checkpoint")
+    export.add_argument("file", type=Path, help="FILE.csv or FILE.onnx")
+    export.add_argument(
+        "--masks", action=argparse.BooleanOptionalAction, help="allow for forbidden actions (default: if it met any)"
     )
 
     command("list", "show the environments, the agents and their settings")

@@ -6,6 +6,7 @@ import json
 import shlex
 import sys
 import textwrap
+import time
 from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
@@ -130,6 +131,35 @@ def evaluate(arguments: Namespace) -> None:
         print(f"Video: {path}")
 
 
+def fit(arguments: Namespace) -> None:
+    from sbq_torch.logs.records import Layout
+    from sbq_torch.logs.run import REPORT, fit_file
+    from sbq_torch.studies.overrides import parse_assignments
+
+    out, started = arguments.out or Path("runs", arguments.log.stem), time.perf_counter()
+    layout = Layout(**{name: getattr(arguments, name.replace("actions", "action")) for name in Layout._fields})
+
+    def report(stage: str) -> None:
+        print(f"{time.perf_counter() - started:5.0f} s  {stage}", file=sys.stderr, flush=True)
+
+    agent, result, records = fit_file(
+        arguments.log, layout, out, arguments.agent, parse_assignments(arguments.set), report
+    )
+    print(f"Read {records.summary(result.episodes)}")
+    for found in (*records.obs_columns, *records.action_columns):
+        print(f"  {found.column.name}: {found}")
+    print(f"\n{type(agent).__name__}, with returns discounted by {agent.gamma:g} a step:\n{result}\n")
+    suffix = "csv" if all(found.is_discrete for found in records.obs_columns) else "onnx"
+    print(f"Report:    {out / REPORT}\nExport it: sbq export {shlex.quote(str(out))} policy.{suffix}")
+
+
+def export(arguments: Namespace) -> None:
+    from sbq_torch.logs.export import export_policy
+
+    export_policy(arguments.run, arguments.file, arguments.masks)
+    print(f"Wrote {arguments.file}")
+
+
 def list_all(_arguments: Namespace) -> None:
     import pkgutil
 
@@ -161,5 +191,7 @@ BY_NAME: dict[str, Callable[[Namespace], dict[str, str] | None]] = {
     "tune": tune,
     "report": report,
     "eval": evaluate,
+    "fit": fit,
+    "export": export,
     "list": list_all,
 }

@@ -216,9 +216,11 @@ class Axes:
 
     def batch(self, matrix: np.ndarray) -> np.ndarray:
         """Return rows in the space's own shape and dtype. Those of a Tuple or Dict stay as they are."""
-        return (
-            matrix.astype(self.space.dtype).reshape(len(matrix), *self._leaves[0][1].shape) if self._plain else matrix
-        )
+        return self.shaped(matrix.astype(self.space.dtype)) if self._plain else matrix
+
+    def shaped(self, matrix: np.ndarray) -> np.ndarray:
+        """Likewise, but in the matrix's own dtype, so that nothing is rounded."""
+        return matrix.reshape(len(matrix), *self._leaves[0][1].shape) if self._plain else matrix
 
     def _block(self, batch: Any, leaf: Any) -> np.ndarray:
         block, width = numbers(self.name, batch), math.prod(leaf.shape)

@@ -45,9 +45,9 @@ def csv_text(rows: Sequence[Mapping[str, Any]], *, header: bool = True) -> str:
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
     if header:
         writer.writeheader()
-    writer.writerows({key: _inert(cell) for key, cell in row.items()} for row in rows)
+    writer.writerows({key: inert(cell) for key, cell in row.items()} for row in rows)
     return text.getvalue()
 
 
-def _inert(cell: Any) -> Any:
+def inert(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -95,7 +95,7 @@ class AdaptiveSBQ(Adapting):
             Trust(*counts, columns, unshared=np.array(sizes) <= LEVELS, now=np.ones(columns[-1])),
             Merging(*(arrays[name] for name in Merging._fields)),
             counters=arrays["counters"].view(COUNTERS),
-            has_masks=bool(len(arrays["has_masks"])),
+            has_masks=self._has_met_masks(),
             turn=arrays["turn"],
             shift=np.zeros((self.axes.size, 2), dtype=np.int64),
             reach=0 if table.noisy else self.reach,  # effects say little there, and their predictions mislead

@@ -26,7 +26,7 @@ class _FrozenNetwork(Frozen):
         self.layers = copy.deepcopy(torch.nn.Sequential(network.features_extractor, network.q_net))
 
     def values(self, vectors: torch.Tensor, greedy: bool) -> torch.Tensor:
-        return demoted(self.layers(vectors), self.tried)
+        return demoted(self.layers(vectors), self.tried) if greedy else self.layers(vectors)
 
 
 class DQN(Replaying):
@@ -73,6 +73,8 @@ class DQN(Replaying):
     def greedy_values(self, obs: Any) -> torch.Tensor:
         """An action that has never been taken has had no gradient, so it ranks below the others."""
         values = self(obs)
+        if self._is_cautious():
+            return self._cautious_values(vectors_of(self.axes, obs).to(values.device), lambda: values)
         return demoted(values, self._tried().to(values.device))
 
     def _tried(self) -> torch.Tensor:
@@ -82,7 +84,7 @@ class DQN(Replaying):
     def _freeze(self) -> Frozen:
         if overrides(self, DQN, "act", "forward", "greedy_values"):
             return super()._freeze()
-        return _FrozenNetwork(self.networks.q_net, self._tried())
+        return self._guarded(lambda: _FrozenNetwork(self.networks.q_net, self._tried()))
 
     def evaluates_in_batches(self) -> bool:
         return self._greedy_on() is not None

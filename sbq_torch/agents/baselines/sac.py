@@ -1,6 +1,7 @@
 """Stable-Baselines3's SAC as an agent."""
 
 import copy
+import functools
 from typing import Any
 
 import gymnasium
@@ -32,17 +33,33 @@ def _entropy_weight(name: str, value: Any) -> str | float:
     return one_of(name, value, ("auto",)) if isinstance(value, str) else number(name, value, 0)
 
 
-class _MeanAction(Frozen):
-    def __init__(self, actor: Any, box: Axes) -> None:
+class _Networks(Frozen):
+    """The actor's mean action and the lower critic, in the Box's own units. It shares the agent's layers."""
+
+    def __init__(self, networks: Any, box: Axes) -> None:
         super().__init__(box=[box.low, box.high])
+        actor, self.critic = networks.actor, networks.critic
         self.layers = torch.nn.Sequential(actor.features_extractor, actor.latent_pi, actor.mu, torch.nn.Tanh())
 
     def in_box(self, unit: torch.Tensor) -> torch.Tensor:
         low, high = self.box.to(unit.device)
         return torch.lerp(low, high, (unit.double() + 1) / 2)
 
+    def to_unit(self, codes: torch.Tensor) -> torch.Tensor:
+        low, high = self.box.to(codes.device)
+        return 2 * (codes - low) / torch.where(high > low, high - low, 1.0) - 1
+
     def best(self, vectors: torch.Tensor) -> torch.Tensor:
         return self.in_box(self.layers(vectors))
+
+    def critics(self, vectors: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+        """[rows, choices, critics], for actions of shape [rows, choices, axes]."""
+        features = self.critic.features_extractor(vectors)[:, None].expand(-1, actions.shape[1], -1)
+        pairs = torch.cat([features, self.to_unit(actions).to(features)], dim=2)
+        return torch.cat([network(pairs) for network in self.critic.q_networks], dim=2)
+
+    def among(self, vectors: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+        return self.critics(vectors, actions).amin(dim=2)
 
 
 class SAC(Replaying):
@@ -96,25 +113,30 @@ class SAC(Replaying):
         with self.seeded_torch(self._arrays["noise_seed"].item() + self.env_index if self.use_sde else None):
             if self.use_sde:
                 self.networks.actor.reset_noise()
-            codes = self._mean.in_box(self.networks.actor(vectors)).cpu().numpy()
+            codes = self._in_box.in_box(self.networks.actor(vectors)).cpu().numpy()
         self._drop_graphs()
         return codes
 
-    @property
-    def _mean(self) -> _MeanAction:
-        return _MeanAction(self.networks.actor, self.actions.axes)
+    @functools.cached_property
+    def _in_box(self) -> _Networks:
+        return _Networks(self.networks, self.actions.axes)
+
+    @functools.cached_property
+    def _greedy(self) -> Frozen:
+        return self._guarded(lambda: self._in_box).on(self._result_like.device)
+
+    def _forget_views(self, buffers_changed: bool = True) -> None:
+        super()._forget_views(buffers_changed)
+        for name in ("_in_box", "_greedy"):
+            vars(self).pop(name, None)
 
     def _freeze(self) -> Frozen:
-        return super()._freeze() if overrides(self, SAC, "act") else copy.deepcopy(self._mean)
-
-    def _to_unit(self, codes: torch.Tensor) -> torch.Tensor:
-        low, high = torch.tensor(np.array([self.actions.axes.low, self.actions.axes.high]), device=codes.device)
-        return 2 * (codes - low) / torch.where(high > low, high - low, 1.0) - 1
+        return super()._freeze() if overrides(self, SAC, "act") else copy.deepcopy(self._guarded(lambda: self._in_box))
 
     def update(
         self, obs: Any, action: Any, reward: float, next_obs: Any, terminated: bool, next_mask: Any = None
     ) -> None:
-        unit = self._to_unit(torch.from_numpy(self.actions.code(action))).numpy()
+        unit = self._in_box.to_unit(torch.from_numpy(self.actions.code(action))).numpy()
         if self._remember(obs, unit, reward, next_obs, terminated):
             with torch.enable_grad(), self.seeded_torch():
                 self.model.train(self.gradient_steps, self.batch_size)
@@ -130,12 +152,12 @@ class SAC(Replaying):
     def forward(self, obs: Any, actions: Any = None) -> torch.Tensor:
         """The lower critic's values: [batch] for the given `actions`, or else [batch, 1] for the policy's own."""
         vectors = vectors_of(self.axes, obs).to(self._result_like.device)
-        if actions is None:
-            chosen = self._mean.layers(vectors)
-        else:
-            chosen = self._to_unit(codes_of(self.actions, actions))
-        critics = self.networks.critic(vectors, chosen.to(next(self.networks.parameters())))
-        return torch.cat(critics, dim=1).amin(dim=1, keepdim=actions is None)
+        chosen = self._best(vectors) if actions is None else codes_of(self.actions, actions).to(vectors.device)
+        values = self._in_box.among(vectors, chosen[:, None])
+        return values if actions is None else values[:, 0]
+
+    def _best(self, vectors: torch.Tensor) -> torch.Tensor:
+        return (self._greedy if self._is_cautious() else self._in_box).best(vectors)
 
     def evaluates_in_batches(self) -> bool:
         return not overrides(self, SAC, "act")
@@ -144,7 +166,7 @@ class SAC(Replaying):
         return self.evaluates_in_batches()
 
     def _greedy_codes(self, vectors: torch.Tensor, masks: np.ndarray | None) -> np.ndarray:
-        return self._mean.best(vectors).cpu().numpy()
+        return self._best(vectors).cpu().numpy()
 
     @classmethod
     def search_space(cls, trial: Any) -> dict[str, Any]:

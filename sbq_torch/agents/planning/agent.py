@@ -125,6 +125,7 @@ class PrioritizedSweeping(Tables):
             min(float(self.gamma), LARGEST_GAMMA),
             float(self.planning),
             float(self.greedy_share),
+            np.zeros((0, count)),
         )
 
     def attend(self) -> None:

@@ -13,7 +13,7 @@ from .kernel.trees import ACTION, STATE, Kernel
 from .model import pools
 from .state import State, links_of
 
-_FEWEST_LINKS = 5000
+FEWEST_LINKS = 5000
 _RARE_ENDS = 100
 
 
@@ -47,10 +47,9 @@ def _masks(agent: State, most: int) -> tuple[np.ndarray, np.ndarray]:
     return _contexts(agent, listed, np.tile(np.arange(actions), len(rows)), listed, 0), ~table.forbidden[rows].ravel()
 
 
-def fit_kernel(agent: State, sizes: list[int], budget: float) -> tuple[Kernel, float]:
-    """Return the kernel, and the work that it took."""
+def fit_kernel(agent: State, sizes: list[int], most: int) -> tuple[Kernel, float]:
+    """Return a kernel fitted to about this many links at most, and the work that it took."""
     schedule, beta = agent.schedule[0], agent.outlook[0].beta
-    most = max(int(budget / max(schedule.fit_cost, 1)), _FEWEST_LINKS)
     links, fit = _some_links(agent, most), Fit(sizes, agent.table.q.shape[1])
     evidence = Evidence(
         _contexts(agent, links["row"], links["action"], links["next_row"], links["ended"]),
@@ -59,9 +58,9 @@ def fit_kernel(agent: State, sizes: list[int], budget: float) -> tuple[Kernel, f
         _pairs(agent, links),
         np.column_stack([links["reward"], links["squares"]]),
     )
-    kernel = fit.kernel(evidence, _masks(agent, max(most, 2 * _FEWEST_LINKS)))
+    kernel = fit.kernel(evidence, _masks(agent, max(most, 2 * FEWEST_LINKS)))
     work = fit.work + 10 * evidence.contexts.size
-    schedule.fit_cost = work / max(len(links), _FEWEST_LINKS)
+    schedule.fit_cost = work / max(len(links), FEWEST_LINKS)
     return kernel, work
 
 

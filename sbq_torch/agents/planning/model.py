@@ -157,7 +157,8 @@ def describe(agent: State, row: int, digits: np.ndarray, pairs: Any, first: int,
     for action in range(first, stop):
         pair = pairs[action]
         set_action(agent.kernel, context, action)
-        pair.allowed = _is_allowed(agent, row, action)
+        fear = agent.fears[row, action] if len(agent.fears) else 0.0
+        pair.allowed = fear < math.inf and _is_allowed(agent, row, action)
         pair.mass = pair.guessed = pair.onward[SOBER] = pair.onward[HOPEFUL] = 0.0
         pair.beta = outlook.beta
         visits = table.visits[row, action] if row >= 0 and pair.allowed else 0
@@ -179,8 +180,9 @@ def describe(agent: State, row: int, digits: np.ndarray, pairs: Any, first: int,
             worth = outlook.unknown[view] if view == HOPEFUL or table.ever_tried[action] else outlook.floor
             pair.offset[view] = (own + pooled + unknown * worth) / total + correction
             pair.share[view] = agent.gamma / total
-        pair.offset[HOPEFUL] += outlook.noise / math.sqrt(visits + 1.0 / (blur + 1.0 / (1.0 + outlook.beta)))
-        pair.pooled = weight
+        sureness = math.sqrt(visits + 1.0 / (blur + 1.0 / (1.0 + outlook.beta)))
+        pair.offset[HOPEFUL] += outlook.noise / sureness
+        pair.pooled, pair.fear = weight, fear / sureness if pair.allowed else 0.0
         pair.ending, pair.stop = (visits + weight - pair.mass) * pair.share[HOPEFUL], agent.graph.cursor[0].entries
         charge(agent, 20)
 
@@ -194,7 +196,7 @@ def q_of(agent: State, pair: Any, view: int) -> float:
 @inline
 def caution_for(agent: State, pair: Any, view: int) -> float:
     """What to take off a pair when choosing, or the best would tend to be the one with the luckiest guesses."""
-    return agent.outlook[0].caution * pair.guessed * pair.share[view]
+    return agent.outlook[0].caution * pair.guessed * pair.share[view] + pair.fear
 
 
 @inline

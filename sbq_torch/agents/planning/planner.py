@@ -7,7 +7,7 @@ import numpy as np
 from sbq_torch.jit import Packed
 from sbq_torch.spaces.factors import Factors
 
-from .evidence import fit_kernel, weigh_kernel
+from .evidence import FEWEST_LINKS, fit_kernel, weigh_kernel
 from .fading import LEAST_BETA
 from .graph import new_plan
 from .kernel.trees import Kernel
@@ -30,33 +30,40 @@ class Planned(NamedTuple):
 
 def replan(agent: State, factors: Factors, pooling: bool, optimism: float) -> Planned:
     """Update the agent's tables, outlook and schedule, and return what it must keep besides."""
-    schedule, outlook, steps, fitting = agent.schedule[0], agent.outlook[0], agent.policy.steps[0], 0.0
+    schedule, steps, fitting = agent.schedule[0], agent.policy.steps[0], 0.0
     budget = agent.planning * (steps + 100) / 2  # so that the head start lasts
     budget = budget if schedule.urgent else min(budget, schedule.savings)
     if pooling:
-        kernel, fitting = fit_kernel(agent, factors.sizes, budget / 2)
+        kernel, fitting = fit_kernel(
+            agent, factors.sizes, max(int(budget / 2 / max(schedule.fit_cost, 1)), FEWEST_LINKS)
+        )
         agent = agent._replace(kernel=kernel)
     agreement, work = weigh_kernel(agent)
     set_outlook(agent, optimism, agreement)
+    planned, enough, planning = solve(agent, factors, max(budget - fitting - work, budget / 2), _PRECISION)
 
-    left, ends = max(budget - fitting - work, budget / 2), links_of(agent)["ended"].any()
-    plan = new_plan(agent, factors, left)
+    work += planning + _OVERHEAD
+    schedule.earliest, schedule.latest = int(steps * _SOONEST + work / agent.planning / 2), int(steps * _LATEST)
+    work += fitting
+    schedule.savings, schedule.price = schedule.savings - work, work if enough else max(work, budget) * _DEARER
+    schedule.plans, schedule.news, schedule.due, schedule.urgent = schedule.plans + 1, 0.0, False, False
+    return planned
+
+
+def solve(agent: State, factors: Factors, budget: float, precision: np.ndarray) -> tuple[Planned, bool, float]:
+    """Plan on the model as it is. Also return whether the budget was enough, and the work done."""
+    outlook, plan = agent.outlook[0], new_plan(agent, factors, budget)
     sweeping = Sweeping(
-        left,
-        levels=not ends and outlook.beta > LEAST_BETA,
-        precision=_PRECISION * (1 - agent.gamma),
+        budget,
+        levels=not links_of(agent)["ended"].any() and outlook.beta > LEAST_BETA,
+        precision=precision * (1 - agent.gamma),
         most_restart=max(outlook.unknown[HOPEFUL] - outlook.unknown[SOBER] - outlook.scale, 0.0),
         totals=np.zeros(2, TOTALS),
     )
     enough = make_plan(Packed(plan), Packed(sweeping))
     for part in agent.queue:
         part[:] = 0
-
     graph, seen = plan.agent.graph, agent.table.directory.used[0]
-    work += graph.cursor[0].work + 30 * graph.directory.used[0] + _OVERHEAD
-    schedule.earliest, schedule.latest = int(steps * _SOONEST + work / agent.planning / 2), int(steps * _LATEST)
-    work += fitting
-    schedule.savings, schedule.price = schedule.savings - work, work if enough else max(work, budget) * _DEARER
-    schedule.plans, schedule.news, schedule.due, schedule.urgent = schedule.plans + 1, 0.0, False, False
     imagined = seen + np.flatnonzero(plan.expanded[seen : graph.directory.used[0]])
-    return Planned(agent.kernel, graph.directory.states[imagined], graph.values[imagined])
+    work = graph.cursor[0].work + 30 * graph.directory.used[0]
+    return Planned(agent.kernel, graph.directory.states[imagined], graph.values[imagined]), enough, work

@@ -36,8 +36,8 @@ OUTLOOK = record(
 )
 # A pair, as Q = offset + share * onward, where `onward` sums weight * V(next) over the graph's entries up to `stop`.
 # `mass` sums those weights, `guessed` those whose V is a guess, and `ending` is the share of a restart's value.
-# `pooled` is the weight of the kernel's outcomes: `beta`, less what is held back for the unknown.
-PAIR = record("stop allowed", "mass guessed ending beta pooled", "offset share onward")
+# `pooled` is the weight of the kernel's outcomes: `beta`, less what is held back for the unknown. `fear` is for logs.
+PAIR = record("stop allowed", "mass guessed ending beta pooled fear", "offset share onward")
 CURSOR = record("expanded entries", "work")
 
 
@@ -105,6 +105,9 @@ class State(NamedTuple):
     gamma: float
     planning: float
     greedy_share: float
+    # Only while planning on a log: by pair, what to take off a value that rests on one row, or infinity to rule it out.
+    # The last row is for the states not seen.
+    fears: np.ndarray
 
 
 def links_of(agent: State) -> Any:

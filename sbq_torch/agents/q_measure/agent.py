@@ -185,7 +185,7 @@ class QMeasure(CompiledAgent):
         return self._is_encoded or super()._reads_on_device(batch)
 
     def evaluates_in_batches(self) -> bool:
-        return self._is_encoded and self._acts_by_rules()
+        return (self._is_encoded or self._is_cautious()) and self._acts_by_rules()
 
     # Tensors
 

@@ -22,6 +22,10 @@ from .supremum import CLIMBS, HILLS, HORIZON, NO_DATA, SCAN_SPACING, SETTLED
 class FrozenQ(Frozen):
     def at(self, vectors: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
         """[rows]: q at these actions in a Box."""
+        return self.among(vectors, actions[:, None])[:, 0]
+
+    def among(self, vectors: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+        """[rows, choices]: likewise, for actions of shape [rows, choices, axes]."""
         raise NotImplementedError
 
 
@@ -174,14 +178,14 @@ class FrozenRatio(FrozenQ):
         return peak
 
     def _at(self, sums: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-        return self._ratio((self._kernel(places)[0][:, None] @ sums)[:, 0], self._fallback)[0] + self._level
+        return self._ratio(self._kernel(places)[0] @ sums, self._fallback)[0] + self._level
 
     def _each(self, function: Callable[[torch.Tensor], torch.Tensor], vectors: torch.Tensor) -> torch.Tensor:
         return in_chunks(lambda rows: function(self.sums(rows)), vectors.double(), self._cost)
 
     def values(self, vectors: torch.Tensor, greedy: bool) -> torch.Tensor:
         if self._boxed:
-            return self._each(lambda sums: self._at(sums, self._peak(sums.detach(), self._fallback)), vectors)[:, None]
+            return self._each(lambda sums: self._at(sums, self._peak(sums.detach(), self._fallback)[:, None]), vectors)
         sums = self._each(lambda sums: self.mixing @ sums if len(self.mixing) else sums, vectors)
         values, known = self._ratio(sums, self._fallback)
         return demoted(values + self._level, known) if greedy and self._needs_evidence else values + self._level
@@ -197,6 +201,9 @@ class FrozenRatio(FrozenQ):
         wanted = self._each(with_evidence, vectors) * self.action_bandwidth
         return torch.where(self.whole, (wanted + 0.5).floor(), wanted).clamp(self.limits[0], self.limits[1])
 
-    def at(self, vectors: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
-        axes, pairs = vectors.shape[1], torch.hstack([vectors.double(), actions / self.action_bandwidth])
-        return in_chunks(lambda rows: self._at(self.sums(rows[:, :axes]), rows[:, axes:]), pairs, self._cost)
+    def among(self, vectors: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+        def read(rows: torch.Tensor) -> torch.Tensor:
+            return self._at(self.sums(rows[:, :axes]), rows[:, axes:].unflatten(1, actions.shape[1:]))
+
+        axes, joined = vectors.shape[1], torch.hstack([vectors.double(), (actions / self.action_bandwidth).flatten(1)])
+        return in_chunks(read, joined, self._cost)

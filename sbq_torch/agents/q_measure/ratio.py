@@ -165,6 +165,20 @@ class Ratio:
         atoms = Contents._make(map(np.ascontiguousarray, self._store.contents(agent)))
         agent._hold("sigma", np.where(suited < _OUTGROWN * sigma, sigma, suited))
         self._store.clear(agent)
+        self._deposit(agent, atoms)
+
+    def begin_with(self, agent: Any, atoms: Contents, observations: np.ndarray) -> None:
+        """Take these atoms in place of any learning. The observations set a bandwidth that was not given."""
+        early.add_sample(agent, agent._kernel_on_actions.place_size, 0)
+        agent._hold("centring", steady_level()[:0])
+        if self._measures_bandwidth:
+            agent._hold("sigma", auto_bandwidth(agent.axes, observations, agent.bandwidth_scale))
+        self._start(agent)
+        targets = atoms.weights[:, NU] / atoms.weights[:, MU]
+        agent._arrays["running"][2:] = targets.min(), targets.max()
+        self._deposit(agent, atoms)
+
+    def _deposit(self, agent: Any, atoms: Contents) -> None:
         done = 0
         while done < len(atoms.states):
             done = depositor(self._store.deposit)(agent._bound().state(), Packed(atoms), done)

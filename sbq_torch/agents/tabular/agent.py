@@ -93,6 +93,14 @@ class TabularAgent(Tables):
             self._reserve()
         return row
 
+    def _rows_for(self, vectors: np.ndarray) -> np.ndarray:
+        """`row`, for many vectors for which there is room."""
+        binding, find_row, rows = self._bound(), _row_finder(self._locate), np.zeros(len(vectors), np.int64)
+        for position, vector in enumerate(vectors):
+            binding.obs[:] = vector
+            rows[position] = find_row(binding.calls[0])[0]
+        return rows
+
     def visit(self, row: int, action: int) -> float:
         """Count a visit to a row and an action's index, and return the step size for it."""
         return _visit((self._binding or self._bound()).state(), row, action)

@@ -7,29 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from sbq_torch.agents.frozen import Constants, Frozen, SortedIndex
+from sbq_torch.agents.frozen import Digits, Frozen, SortedIndex
 from sbq_torch.spaces.factors import Factors
 
 MAX_LISTED_PAIRS = 2**25
 _FEW_PAIRS = 2**20
 _LISTED_AT_ONCE = 2**16
 Values = Callable[[np.ndarray, bool], np.ndarray]  # (digits, greedy) -> [rows, actions]
-
-
-class _Digits(Constants):
-    def __init__(self, factors: Factors) -> None:
-        discrete, boxed = factors.axes.discrete, np.flatnonzero(~factors.axes.discrete)
-        cuts = np.full((len(boxed), max(map(len, factors.cuts)) + 1), np.inf)
-        for row, axis in zip(cuts, boxed, strict=True):
-            row[: len(factors.cuts[axis])] = factors.cuts[axis]
-        super().__init__(low=np.where(discrete, factors.axes.low, 0).astype(np.int64), boxed=boxed, cuts=cuts)
-
-    def forward(self, vectors: torch.Tensor) -> torch.Tensor:
-        digits = vectors.long() - self.low
-        if not len(self.boxed):
-            return digits
-        bins = torch.searchsorted(self.cuts, vectors[:, self.boxed].double().T.contiguous(), right=True)
-        return digits.index_copy(1, self.boxed, bins.T)
 
 
 class Rows(Frozen):
@@ -55,7 +39,7 @@ class WholeTable(Frozen):
             chunks = np.array_split(codes, math.ceil(len(codes) / _LISTED_AT_ONCE))
             return np.concatenate([values(chunk[:, None] // strides % sizes, greedy) for chunk in chunks])
 
-        self.digits, self.rows = _Digits(factors), Rows(by_code, np.arange(math.prod(sizes)))
+        self.digits, self.rows = Digits(factors), Rows(by_code, np.arange(math.prod(sizes)))
 
     def values(self, vectors: torch.Tensor, greedy: bool) -> torch.Tensor:
         return self.rows.values((self.digits(vectors) * self.strides).sum(dim=1), greedy)
@@ -66,7 +50,7 @@ class SeenTable(Frozen):
 
     def __init__(self, factors: Factors, sizes: list[int], values: Values, seen: np.ndarray, unseen: Any) -> None:
         super().__init__(heeded=np.array(sizes) > 1)
-        self.digits, self.index, self.unseen = _Digits(factors), SortedIndex(seen), unseen
+        self.digits, self.index, self.unseen = Digits(factors), SortedIndex(seen), unseen
         self.rows, self._last = Rows(values, np.vstack([seen, _one_unseen(sizes, seen)])), len(seen)
 
     def values(self, vectors: torch.Tensor, greedy: bool) -> torch.Tensor:

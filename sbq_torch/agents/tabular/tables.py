@@ -37,7 +37,6 @@ class Tables(Rows):
         super().__init__(observation_space, action_space, **settings)
         if self.actions.continuous:
             raise InputError(f"{type(self).__name__} needs discrete actions, not {action_space}; use QMeasure")
-        self._add_optional_buffer("has_masks", np.zeros(0, dtype=bool))
 
     def table(self) -> ValueTable:
         """A copy of what has been learned about each state seen.
@@ -51,7 +50,7 @@ class Tables(Rows):
         with torch.no_grad():
             values = self.greedy_values(observations)
         visits = self.lookup("visits", observations).long().to(values.device)
-        if len(self._arrays["has_masks"]):
+        if self._has_met_masks():
             acted = visits.any(dim=1)
             values = values.masked_fill(visits == 0, -torch.inf)[acted]
             observations, visits = observations[acted.cpu().numpy()], visits[acted]
@@ -59,10 +58,6 @@ class Tables(Rows):
 
     def _states_to_list(self) -> np.ndarray:
         return self.seen.numpy()
-
-    def _note_masks(self) -> None:
-        if not len(self._arrays["has_masks"]):
-            self._hold("has_masks", np.ones(1, dtype=bool))
 
     def add_table(self, name: str, fill: float | None = 0.0, *, dtype: Any = float, columns: int | None = None) -> None:
         """Add a buffer that grows with the states seen. It has a column per action unless `columns` is given."""
@@ -102,7 +97,7 @@ class Tables(Rows):
         return is_worth_listing(states, self.actions.count, seen, self._unseen_are_alike())
 
     def _torch_obstacle(self) -> str | None:
-        if self._lists_all_states() or self._unseen_are_alike() or self._unseen_in_torch():
+        if self._is_cautious() or self._lists_all_states() or self._unseen_are_alike() or self._unseen_in_torch():
             return None
         pairs = math.prod(self._heeded_sizes()) * self.actions.count
         return (

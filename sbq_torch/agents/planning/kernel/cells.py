@@ -44,6 +44,13 @@ def first_rows(keys: np.ndarray) -> np.ndarray:
     return entries - 1
 
 
+def groups(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first row with each key, and the position among those of each row's key."""
+    first = first_rows(keys)
+    is_first = first == np.arange(len(first))
+    return np.flatnonzero(is_first), (np.cumsum(is_first) - 1)[first]
+
+
 def is_function(keys: np.ndarray, values: np.ndarray, negligible: float = 0.0) -> bool:
     """Whether rows with the same key have the same value."""
     return bool(np.abs(values - values[first_rows(keys)]).max() <= negligible)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .cells import class_gains, fewest_columns, first_rows, keys_of, likeliest_columns, mean_gains
+from .cells import class_gains, fewest_columns, groups, keys_of, likeliest_columns, mean_gains
 from .sample import Sample, Tree
 from .trees import NODE, OUTCOME, ZERO, Difference
 
@@ -34,9 +34,8 @@ class Cells(NamedTuple):
 
 def _cells(sample: Sample, tree: Tree, columns: list[Difference]) -> Cells:
     keys = tree.leaves + keys_of(sample, columns)
-    first = first_rows(keys)
-    is_first = first == np.arange(len(first))
-    return Cells(columns, keys[is_first], np.flatnonzero(is_first), (np.cumsum(is_first) - 1)[first])
+    firsts, of_row = groups(keys)
+    return Cells(columns, keys[firsts], firsts, of_row)
 
 
 def _table(groups: np.ndarray, count: int, classes: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -95,7 +95,7 @@ class Encoded(InFeatureSpace):
         network, optimizer, device = agent.network, agent.optimizer, agent.network.weights.device
         network.restate(*note_rewards(agent, rows))
         optimizer.param_groups[0]["lr"] = agent.encoder_rate * max(1 / (1 + agent.steps / _RATE_DELAY), _LEAST_RATE)
-        columns = rows.obs, self._coefficients(rows), self._returns(agent, rows)
+        columns = rows.obs, self.coefficients(rows), self._returns(agent, rows)
         obs, coefficients, returns = (torch.from_numpy(column).to(device) for column in columns)
         network.train()
         for _ in range(_PASSES):

@@ -32,6 +32,11 @@ class ActionsInTorch(Constants):
             rest = torch.cat([(self._powers(points) @ self.polynomials.T).flatten(1), products], dim=1)
         return torch.nn.functional.pad(rest, (1, 0), value=1.0)
 
+    def among(self, parts: torch.Tensor, codes: torch.Tensor) -> torch.Tensor:
+        """[rows, choices], for codes of shape [rows, choices, axes]."""
+        coefficients = self.coefficients(codes.flatten(0, 1)).unflatten(0, (-1, codes.shape[1]))
+        return (coefficients @ parts[..., None])[..., 0]
+
     def values(self, parts: torch.Tensor) -> torch.Tensor:
         """[rows, actions], or the supremum in a Box as [rows, 1]."""
         if len(self.table):
@@ -88,9 +93,9 @@ class FromParts(FrozenQ):
     def best(self, vectors: torch.Tensor) -> torch.Tensor:
         return self.actions.best(self.parts(vectors))
 
-    def at(self, vectors: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+    def among(self, vectors: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
         parts = self.parts(vectors)
-        return self._bounded((parts * self.actions.coefficients(actions)).sum(dim=1), self.actions.values(parts)[:, 0])
+        return self._bounded(self.actions.among(parts, actions), self.actions.values(parts))
 
 
 class FrozenFeatures(FromParts):

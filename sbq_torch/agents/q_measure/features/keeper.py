@@ -27,7 +27,7 @@ class InFeatureSpace:
             agent.actions, None if agent.action_bandwidth is None else self.action_bandwidth
         )
         self.amplitudes, self.cuts = waves.lay_out(agent.features, shares, self.prior)
-        self._in_torch = ActionsInTorch(self.actions)
+        self.in_torch = ActionsInTorch(self.actions)
         block.add_block(agent, rows, due)
         agent.add_buffer("layout", np.array([agent.actions.count, *self.actions.box.ravel(), *self.cuts]), layout=True)
         add_scale(agent)
@@ -54,14 +54,14 @@ class InFeatureSpace:
     def _suprema(self, agent: Any, parts: np.ndarray, allowed: np.ndarray) -> np.ndarray:
         return best_of(self.actions, parts, allowed)[0].clip(*stored_bounds(scale_of(agent)[0]))
 
-    def _coefficients(self, rows: Block) -> np.ndarray:
-        return self._in_torch.coefficients(torch.from_numpy(rows.codes)).numpy()
+    def coefficients(self, rows: Block) -> np.ndarray:
+        return self.in_torch.coefficients(torch.from_numpy(rows.codes)).numpy()
 
     def _futures(self, agent: Any, rows: Block, here: np.ndarray, there: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """sup q(s', .) from the parts at s and s', or 0 at a termination; and the TD errors."""
         futures = self._suprema(agent, there, block.candidates(agent, rows.allowed)) * ~rows.terminated
         errors = (
-            self._stored_rewards(agent, rows) + agent.gamma * futures - (here * self._coefficients(rows)).sum(axis=1)
+            self._stored_rewards(agent, rows) + agent.gamma * futures - (here * self.coefficients(rows)).sum(axis=1)
         )
         health.record_all(agent._arrays["health"], rows.rewards, scale_of(agent)[0].unit * errors)
         return futures, errors

@@ -77,14 +77,16 @@ class FeatureStore(InFeatureSpace):
             counts[LEARNED], counts[WAITING] = steps, 0
         counts[DUE] = min(counts[WAITING] + _steps_until_learning(steps), _BLOCK)
 
+    def sums(self, agent: Any) -> measures.Sums:
+        return measures.Sums._make(agent._arrays[f"feature_{name}"] for name in measures.Sums._fields)
+
     def _learn(self, agent: Any, state: State, rows: Block, steps: int) -> None:
-        sums = measures.Sums._make(agent._arrays[f"feature_{name}"] for name in measures.Sums._fields)
-        share, c = len(rows.rewards) / steps, agent.c or self.prior.c
+        sums, share, c = self.sums(agent), len(rows.rewards) / steps, agent.c or self.prior.c
         afresh = share == 1
         for array in (*sums, agent._arrays["sample_offers"]) if afresh else ():
             array[:] = 0
         samples.offer(agent, rows, c)
-        self._follow_spread(agent, state, None if afresh else sums, steps == 1)
+        self.follow_spread(agent, state, None if afresh else sums, steps == 1)
         factor, shift = note_rewards(agent, rows)
         state.weights[:] *= factor
         agent._arrays["feature_error"] *= factor
@@ -94,7 +96,7 @@ class FeatureStore(InFeatureSpace):
         latest = self._sweep(agent, state, sums)
         state.weights[:] += np.minimum(_AVERAGES * share, 1) * (latest - state.weights)
 
-    def _follow_spread(self, agent: Any, state: State, sums: measures.Sums | None, is_first: bool) -> None:
+    def follow_spread(self, agent: Any, state: State, sums: measures.Sums | None, is_first: bool) -> None:
         """Take up another bandwidth once the states have spread much further than this one suits, or much less."""
         sample, sigma = samples.samples_of(agent), agent._arrays["sigma"]
         states = np.vstack([sample.obs[::2], sample.next_obs[::2]])
@@ -117,9 +119,12 @@ class FeatureStore(InFeatureSpace):
         parts = [parts_of(state.waves, features, state.weights[ACTING]) for features in (here, there)]
         error, errors = agent._arrays["feature_error"], self._futures(agent, rows, *parts)[1]
         error += (1.0 if afresh else len(errors) / _ERROR_MEMORY) * (np.abs(errors).mean() - error)
-        pairs = here * np.repeat(self._coefficients(rows).astype(np.float32), np.diff(self.cuts), axis=1)
+        carried = np.zeros(len(errors)) if afresh else agent.gamma * self._carried(agent, rows, parts[0])
+        return self.embedded(agent, rows, here, there, carried)
+
+    def embedded(self, agent: Any, rows: Block, here: np.ndarray, there: np.ndarray, carried: Any) -> measures.Embedded:
+        pairs = here * np.repeat(self.coefficients(rows).astype(np.float32), np.diff(self.cuts), axis=1)
         onward = there[:, : self.cuts[1]] * (agent.gamma * ~rows.terminated[:, None]).astype(np.float32)
-        carried = np.zeros(len(pairs)) if afresh else agent.gamma * self._carried(agent, rows, parts[0])
         return measures.Embedded(pairs, rows.rewards, onward, np.column_stack([rows.envs, carried]))
 
     def _sweep(self, agent: Any, state: State, sums: measures.Sums) -> np.ndarray:

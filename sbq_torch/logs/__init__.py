@@ -1,0 +1,1 @@
+"""From a log to a policy: reading it, learning from it, judging the policy, and handing it over."""

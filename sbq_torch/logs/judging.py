@@ -1,0 +1,91 @@
+"""Cross-fitting: copies of an agent each learn without one part of a log, and each part then tests its copy's choices."""
+
+import copy
+import math
+from collections.abc import Callable
+
+import numpy as np
+import scipy.stats
+
+from sbq_torch.agents.base import Agent
+from sbq_torch.agents.planning.kernel.cells import groups
+
+from .estimate import Choices, Estimate, HeldOut
+from .habits import Habits
+from .learning import habits_for, learn
+from .neighbours import coverage
+from .result import Interval, LogResult
+from .rows import Log, distinct
+
+FOLDS = 5
+_ALL_FOLDS_UP_TO = 300_000  # rows. Past that, one copy is tested on a third of the log
+_MOST_STATES = 300_000  # distinct ones in the rows that judging uses
+_MOST_STARTS = 20_000
+_FEWEST_ROWS = 20  # with the policy's choice, for anything to be said
+
+
+def judge(agent: Agent, log: Log, report: Callable[[str], None]) -> LogResult:
+    """For a new agent, which is left as it is."""
+    share = _MOST_STATES / len(distinct(log.obs)[0]) if log.size > _MOST_STATES else 1.0
+    used = log if share >= 1 else log.take(log.units < max(share * log.units.max(), FOLDS))
+    parts, copies = (FOLDS, FOLDS) if log.size <= _ALL_FOLDS_UP_TO else (3, 1)
+    if used.size < _FEWEST_ROWS:
+        return _result(log, agent.gamma, None, 0.0)
+    starts, rows = log.take(np.flatnonzero(log.starts)[:_MOST_STARTS]), used.take(used.units % parts < copies)
+    held, habits = HeldOut(rows, starts.obs, agent.gamma), habits_for(agent, rows)
+    masks = np.ones((len(held.states), log.masks.shape[1]), bool)
+    masks[held.there], masks[held.starts], masks[held.here] = rows.next_masks, starts.masks, rows.masks
+
+    chosen = np.zeros((copies, len(held.states)), np.int64)
+    for part in range(copies):
+        report(f"testing on held-out episodes, {part + 1} of {copies}")
+        learn(pupil := copy.deepcopy(agent), used.take(used.units % parts != part))
+        chosen[part] = _choices(pupil, held.states, masks, habits)
+    matching = np.flatnonzero(habits.made == chosen[rows.units % parts, held.here])
+    if len(matching) < _FEWEST_ROWS:
+        return _result(log, agent.gamma, None, 0.0)
+    # The policy that is estimated follows any one of the copies at each step.
+    firsts, pairs = groups((chosen * len(held.states) + np.arange(len(held.states))).ravel())
+    policy = Choices(firsts % len(held.states), chosen.ravel()[firsts], np.bincount(pairs) / copies)
+    learned, logged = held.of(policy, matching, habits.made[matching]), held.of_the_log()
+    intervals = [_interval(found, rows.units) for found in (learned, logged, _less(learned, logged))]
+    return _result(log, agent.gamma, intervals, coverage(held.positions, (held.here, habits.made), policy, learned.flows))
+
+
+def _choices(agent: Agent, states: np.ndarray, masks: np.ndarray, habits: Habits) -> np.ndarray:
+    """In a Box, an action counts as the logged kind that is nearest to it."""
+    chosen = agent.predict(agent.axes.shaped(states), deterministic=True, action_masks=masks if masks.size else None)[0]
+    codes, axes = agent.actions.codes(chosen), agent.actions.axes
+    if not agent.actions.continuous:
+        return codes
+    gaps = (habits.choices[habits.cells.finder()(states)] - codes[:, None]) / np.maximum(axes.high - axes.low, 1e-300)
+    return np.square(gaps).sum(axis=2).argmin(axis=1)
+
+
+def _less(first: Estimate, second: Estimate) -> Estimate:
+    return Estimate(first.at_starts - second.at_starts, first.errors - second.errors, first.bias - second.bias, first.flows)
+
+
+def _interval(found: Estimate, units: np.ndarray) -> Interval:
+    # Errors are independent from row to row only if the states are Markov. Those of episodes are in any case.
+    squares = max(found.errors**2, np.bincount(units, found.errors) ** 2, key=np.sum)
+    variance = squares.sum() + found.bias**2 + found.at_starts.var() / len(found.at_starts)
+    shares = squares / (variance or 1.0)
+    freedom = max(3 / max(shares @ shares, 1e-9), 2)  # few, if a few errors make most of the variance
+    value, half = float(found.at_starts.mean()), scipy.stats.t.ppf(0.975, freedom) * variance**0.5
+    return Interval(value, value - half, value + half)
+
+
+def _possible(log: Log, gamma: float) -> tuple[float, float]:
+    """The least and the most that rewards like those logged can add up to."""
+    if gamma == 1:
+        return -math.inf, math.inf
+    prospects = np.where(log.terminated, log.rewards, log.rewards / (1 - gamma))
+    return float(prospects.min()), float(prospects.max())
+
+
+def _result(log: Log, gamma: float, intervals: list[Interval] | None, covered: float) -> LogResult:
+    low, high = _possible(log, gamma)
+    bounds, found = [(low, high), (low, high), (low - high, high - low)], intervals or [Interval(math.nan, -math.inf, math.inf)] * 3
+    learned, logged, gain = (Interval._make(np.clip(one, *bound).tolist()) for one, bound in zip(found, bounds, strict=True))
+    return LogResult(*learned, logged, gain, float(covered), log.size, int(log.starts.sum()), gamma)

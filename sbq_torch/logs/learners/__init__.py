@@ -1,0 +1,1 @@
+"""How each kind of agent learns a whole log. Each fills the agent, and returns the `Caution` for it to keep."""
