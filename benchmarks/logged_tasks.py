@@ -127,7 +127,9 @@ def make_log(name, rows, seed, slips=SLIPS):
     length, lanes = getattr(env, "max_steps", 500), 0
     while lanes == 0 or going.sum() < rows:  # noqa: F821
         lanes = 4 * lanes or -(-rows // length)
-        *columns, going = (np.stack(part, axis=1) for part in zip(*play(name, policy, lanes, length, seed), strict=True))
+        *columns, going = (
+            np.stack(part, axis=1) for part in zip(*play(name, policy, lanes, length, seed), strict=True)
+        )
     obs, codes, rewards, next_obs, terminated = (column[going][:rows] for column in columns)
     return obs, Actions(env.action_space).batch(codes), rewards, next_obs, terminated, going.nonzero()[0][:rows]
 
@@ -151,7 +153,9 @@ def logged_return(name, slips=SLIPS):
     if not TASKS[name].exact:
         return true_return(name, logged_policy(name, 0, slips))
     model = task(name).finite_model()
-    return _solved(name, slips / model.shape[1] + (1 - slips) * np.eye(model.shape[1])[TASKS[name].rule(model.observations)])
+    return _solved(
+        name, slips / model.shape[1] + (1 - slips) * np.eye(model.shape[1])[TASKS[name].rule(model.observations)]
+    )
 
 
 def _solved(name, chances):

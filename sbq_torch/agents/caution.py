@@ -21,29 +21,34 @@ from sbq_torch.spaces.tensors import is_tracing
 from .frozen import Constants, Digits, Frozen, SortedIndex, demoted
 from .hooks import Hooks
 
-FACTOR, LOW, HIGH, CHILD = range(4)
+COLUMN, LOW, HIGH, CHILD = range(4)
+_REMOTEST = 10.0
 
 
 class Cells(NamedTuple):
     factors: Factors
     states: np.ndarray  # the digits of those with a cell of their own. These cells come first, and then one per node
-    nodes: np.ndarray  # go to CHILD if LOW <= digit <= HIGH, and else to the node after it. A leaf leads to itself
+    sums: np.ndarray  # [sums, factors]: whole weights. A state's columns are its digits, and then these sums of them
+    nodes: np.ndarray  # go to CHILD if LOW <= column <= HIGH, and else to the node after it. A leaf leads to itself
 
     def finder(self) -> Callable[[np.ndarray], np.ndarray]:
         """Vectors -> their cells."""
         index = build_index(self.factors, self.states, np.array([len(self.states)]), len(self.states))
-        return functools.partial(_find_cells, Packed(index), self.nodes)
+        return functools.partial(_find_cells, Packed(index), self.sums, self.nodes)
 
 
 @native
-def _find_cells(index: Index, nodes: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    cells = np.empty(len(vectors), np.int64)
+def _find_cells(index: Index, sums: np.ndarray, nodes: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    cells, digits = np.empty(len(vectors), np.int64), index.digits
     for row in range(len(vectors)):
         read_digits(index, vectors[row])
         cell, at = find_digits(index), 0
         while cell < 0 and nodes[at, CHILD] != at:
-            digit = index.digits[nodes[at, FACTOR]]
-            at = nodes[at, CHILD] + ((digit < nodes[at, LOW]) | (digit > nodes[at, HIGH]))
+            column = nodes[at, COLUMN]
+            value = digits[column] if column < len(digits) else 0
+            for factor in range(0 if column < len(digits) else len(digits)):
+                value += sums[column - len(digits), factor] * digits[factor]
+            at = nodes[at, CHILD] + ((value < nodes[at, LOW]) | (value > nodes[at, HIGH]))
         cells[row] = cell if cell >= 0 else index.used[0] + at
     return cells
 
@@ -53,15 +58,25 @@ class Caution(NamedTuple):
     offsets: np.ndarray  # [cells, choices]: added to the agent's values; minus infinity where there is no support
     choices: np.ndarray  # [cells, choices, axes] in a Box, and otherwise empty
     visits: np.ndarray  # [states with a cell, choices]
-    stands_alone: bool = False  # whether the offsets are the whole values
+    whitening: np.ndarray  # for `remoteness`, which multiplies the offsets
+    stands_alone: bool = False  # whether the offsets are the whole values, as in a table
+
+
+def remoteness(whitening: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
+    """[rows, 1]: how much larger errors are than at the log's typical states, if those lie in a Gaussian cloud.
+
+    `whitening` has a row for each of the cloud's directions: weights for the axes, and then a constant.
+    """
+    squares = (vectors.double() @ whitening[:, :-1].T + whitening[:, -1]).square().sum(dim=1, keepdim=True)
+    return ((squares - whitening.shape[0]) / 4).clamp(0, _REMOTEST).exp()
 
 
 class Guard(Constants):
     """A `Caution` in torch."""
 
     def __init__(self, caution: Caution) -> None:
-        (factors, states, nodes), self.stands_alone = caution.cells, caution.stands_alone
-        super().__init__(nodes=nodes, offsets=caution.offsets, choices=caution.choices)
+        (factors, states, sums, nodes), self.stands_alone = caution.cells, caution.stands_alone
+        super().__init__(sums=sums, nodes=nodes, offsets=caution.offsets, choices=caution.choices, whitening=caution.whitening)
         self.digits, self.index, self._states = Digits(factors), SortedIndex(states), len(states)
         depths = np.zeros(len(nodes), int)
         for at in np.flatnonzero(nodes[:, CHILD] != np.arange(len(nodes))):
@@ -70,22 +85,23 @@ class Guard(Constants):
 
     def cells(self, vectors: torch.Tensor) -> torch.Tensor:
         digits = self.digits(vectors)
+        columns = torch.cat([digits, (digits[:, None] * self.sums).sum(dim=2)], dim=1)
         at = torch.zeros_like(digits[:, 0])
         for _ in range(self._depth):
-            factor, low, high, child = self.nodes[at].unbind(dim=1)
-            digit = digits.gather(1, factor[:, None])[:, 0]
-            at = child + ((digit < low) | (digit > high)).long()
+            column, low, high, child = self.nodes[at].unbind(dim=1)
+            value = columns.gather(1, column[:, None])[:, 0]
+            at = child + ((value < low) | (value > high)).long()
         if not self._states:
             return at
         rows, found = self.index(digits)
         return torch.where(found, rows, self._states + at)
 
-    def forward(self, cells: torch.Tensor, own: Callable[[], torch.Tensor]) -> torch.Tensor:
+    def forward(self, vectors: torch.Tensor, cells: torch.Tensor, own: Callable[[], torch.Tensor]) -> torch.Tensor:
         offsets = self.offsets[cells]
         if self.stands_alone:
             return offsets
         supported = offsets > -torch.inf
-        return demoted(own() + torch.where(supported, offsets, 0.0), supported)
+        return demoted(own() + torch.where(supported, offsets, 0.0) * remoteness(self.whitening, vectors), supported)
 
 
 class Guarded(Frozen):
@@ -98,12 +114,12 @@ class Guarded(Frozen):
     def _among(self, vectors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         cells = self.guard.cells(vectors)
         choices = self.guard.choices[cells]
-        return self.guard(cells, lambda: self.own.among(vectors, choices)), choices
+        return self.guard(vectors, cells, lambda: self.own.among(vectors, choices)), choices
 
     def values(self, vectors: torch.Tensor, greedy: bool) -> torch.Tensor:
         if len(self.guard.choices):
             return self._among(vectors)[0].amax(dim=1, keepdim=True)
-        return self.guard(self.guard.cells(vectors), lambda: self.own.values(vectors, False))
+        return self.guard(vectors, self.guard.cells(vectors), lambda: self.own.values(vectors, False))
 
     def best(self, vectors: torch.Tensor) -> torch.Tensor:
         values, choices = self._among(vectors)
@@ -118,9 +134,9 @@ class Cautious(Hooks):
 
     def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
-        for name in ("header", "states", "nodes", "visits"):
+        for name in ("header", "states", "sums", "nodes", "visits"):
             self._add_optional_buffer(f"caution_{name}", np.zeros(0, np.int64))
-        for name in ("layout", "offsets", "choices"):
+        for name in ("layout", "offsets", "choices", "whitening"):
             self._add_optional_buffer(f"caution_{name}", np.zeros(0))
 
     def _keep_caution(self, caution: Caution) -> None:
@@ -136,12 +152,14 @@ class Cautious(Hooks):
 
     def _caution(self) -> Caution:
         arrays = {name.removeprefix("caution_"): array for name, array in self._arrays.items() if "caution_" in name}
-        (_, width, stands_alone), states = arrays["header"], arrays["states"].reshape(-1, self.axes.size)
+        (_, width, stands_alone), nodes = arrays["header"], arrays["nodes"].reshape(-1, CHILD + 1)
+        states, sums = (arrays[name].reshape(-1, self.axes.size) for name in ("states", "sums"))
         return Caution(
-            Cells(_factors_from(self.axes, arrays["layout"]), states, arrays["nodes"].reshape(-1, CHILD + 1)),
+            Cells(_factors_from(self.axes, arrays["layout"]), states, sums, nodes),
             arrays["offsets"].reshape(-1, width),
             arrays["choices"].reshape(-1, width, self.actions.axes.size),
             arrays["visits"].reshape(-1, width),
+            arrays["whitening"].reshape(-1, self.axes.size + 1),
             bool(stands_alone),
         )
 
@@ -158,9 +176,9 @@ class Cautious(Hooks):
         """The values of finite actions, given the agent's own."""
         if is_tracing() or not vectors.is_cpu:
             guard = Guard(self._caution()).on(vectors.device)
-            return guard(guard.cells(vectors), own)
+            return guard(vectors, guard.cells(vectors), own)
         guard, find = self._guarding
-        return guard(torch.from_numpy(find(vectors.detach().double().contiguous().numpy())), own)
+        return guard(vectors, torch.from_numpy(find(vectors.detach().double().contiguous().numpy())), own)
 
     def _guarded(self, own: Callable[[], Frozen]) -> Frozen:
         if not self._is_cautious():

@@ -77,8 +77,12 @@ class HeldOut:
         sizes = np.bincount(pairs)
         means = scipy.sparse.csr_array((1 / sizes[pairs], (pairs, np.arange(len(rows)))))
         moves = means @ scipy.sparse.csr_array((gamma, (np.arange(len(rows)), there)), (len(rows), count))
-        is_certain = sizes.sum() >= 2 * len(sizes) and is_function(pairs, there) and is_function(pairs, self._surprises[rows])
-        near, far = self._stitches(policy, Choices(here[firsts], made[firsts], sizes), 1 if is_certain else _ENOUGH_ROWS)
+        is_certain = (
+            sizes.sum() >= 2 * len(sizes) and is_function(pairs, there) and is_function(pairs, self._surprises[rows])
+        )
+        near, far = self._stitches(
+            policy, Choices(here[firsts], made[firsts], sizes), 1 if is_certain else _ENOUGH_ROWS
+        )
         choosing = scipy.sparse.csr_array((policy.chances, (policy.states, np.arange(len(policy.states)))))
         taking = choosing @ near
 
@@ -87,7 +91,11 @@ class HeldOut:
         visits = _solve(lambda flows: (flows @ taking) @ moves, begun).clip(0)
         targets, flows = self._surprises[rows] + gamma * gains[there], visits @ choosing
         # Each row is compared with as many as stand for its own pair, which include itself.
-        own = self._stitches(Choices(here[firsts], made[firsts], sizes), Choices(here[firsts], made[firsts], sizes), 1 if is_certain else _ENOUGH_ROWS)[0]
+        own = self._stitches(
+            Choices(here[firsts], made[firsts], sizes),
+            Choices(here[firsts], made[firsts], sizes),
+            1 if is_certain else _ENOUGH_ROWS,
+        )[0]
         by_pair, errors = means @ targets, np.zeros(self.log.size)
         noise = (targets - (own @ by_pair)[pairs]) / np.sqrt(1 - (own.diagonal() / sizes).clip(max=0.5))[pairs]
         errors[rows] = ((flows @ near) @ means) * noise
@@ -110,7 +118,9 @@ class HeldOut:
         for part in np.split(found, 2, axis=1):
             weights = shown.chances[part].clip(max=enough) * ((part != itself[short, None]) + 1e-9)
             weights *= (1 - share[short, None]) / weights.sum(axis=1, keepdims=True)
-            stitches.append(own + scipy.sparse.csr_array((weights.ravel(), (short.repeat(_NEIGHBOURS), part.ravel())), shape))
+            stitches.append(
+                own + scipy.sparse.csr_array((weights.ravel(), (short.repeat(_NEIGHBOURS), part.ravel())), shape)
+            )
         return stitches
 
 

@@ -1,7 +1,7 @@
 """What the logged policy does in any state, and so which actions the log supports there."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.cluster.vq import vq
@@ -21,8 +21,17 @@ from .rows import Log, distinct
 MAX_PAIRS = 2**24
 _BINS = 128  # for a Box axis
 _MOST_ROWS, _MOST_FACTORS = 200_000, 256  # on which to grow a tree
+_LARGEST_WEIGHTS = (1, 8)  # in each sum of factors that it may split on
+_CLOUD_ENTRIES, _CLOUD_DIRECTIONS = 500_000, 32
 _FEWEST_ROWS = 3  # of an action in a leaf, for it to be supported in the leaf's other states
 _KINDS_OF_ACTION, _CLUSTERING_ROUNDS = 16, 10  # in a Box; twice as many kinds with several axes
+
+
+class Doubt(NamedTuple):
+    """The errors of fitted values."""
+
+    noise: float = 0.0  # their standard error, if all the rows near a state had one action
+    misfit: float = 0.0  # what would be left with endless rows
 
 
 class Habits(NamedTuple):
@@ -33,18 +42,18 @@ class Habits(NamedTuple):
     supported: np.ndarray  # likewise
     choices: np.ndarray  # [cells, choices, axes] in a Box: the mean of the actions of each kind
     visits: np.ndarray  # [states with a cell, choices]
+    whitening: np.ndarray  # see `caution.remoteness`
     made: np.ndarray  # by row of the log, its choice
 
-    @property
-    def rarity(self) -> np.ndarray:
-        """How much noisier a choice's value is than the usual choice's, in units of the noise over all the rows there."""
-        noise = np.where(self.supported, self.shares, 1.0) ** -0.5
-        return np.where(self.supported, noise - self.shares.max(axis=1, keepdims=True) ** -0.5, np.inf)
+    def penalties(self, doubt: Doubt, cells: Any = slice(None)) -> np.ndarray:
+        """How much more than the usual choice luck may favour each. Infinite without support."""
+        supported, usual = self.supported[cells], self.shares[cells].max(axis=1, keepdims=True)
+        shares = np.where(supported, self.shares[cells], usual)
+        errors = doubt.noise * (shares**-0.5 - usual**-0.5) + doubt.misfit * (1 - shares / usual)
+        return np.where(supported, luck(shares.shape[1]) * errors, np.inf)
 
-    def caution(self, noise: float) -> Caution:
-        """For values whose standard error would be `noise` if all the rows near a state had one action."""
-        penalties = luck(self.shares.shape[1]) * noise * np.where(self.supported, self.rarity, 0.0)
-        return Caution(self.cells, np.where(self.supported, -penalties, -np.inf), self.choices, self.visits)
+    def caution(self, doubt: Doubt, unit: float) -> Caution:
+        return Caution(self.cells, -unit * self.penalties(doubt), self.choices, self.visits, self.whitening)
 
 
 def luck(choices: int) -> float:
@@ -62,20 +71,28 @@ def even_factors(axes: Axes, obs: np.ndarray) -> Factors:
     return Factors(axes, cuts)
 
 
-def tree_for(digits: np.ndarray, classes: np.ndarray, counts: np.ndarray, size: int) -> np.ndarray:
-    """The nodes of a tree that predicts the classes, with every split that the evidence pays for."""
-    digits, classes, counts = (
-        digits[:_MOST_ROWS],
-        np.unique(classes[:_MOST_ROWS], return_inverse=True)[1],
-        counts[:_MOST_ROWS],
-    )
-    factors = np.sort(np.argsort(-digits.std(axis=0), kind="stable")[:_MOST_FACTORS])
-    sample = Sample(np.pad(digits[:, factors], ((0, 0), (1, 0))), counts, counts)
-    nodes = sample.tree(sample.add_columns([(1 + at, ZERO) for at in range(len(factors))]), classes, size).nodes
-    found = np.column_stack([factors[nodes["plus"] - 1], nodes["low"], nodes["high"], nodes["child"]])
-    leaves = np.flatnonzero(found[:, CHILD] == 0)
-    found[leaves] = np.column_stack([0 * leaves, 0 * leaves, 0 * leaves + np.iinfo(np.int64).max, leaves])
-    return found
+def tree_for(factors: Factors, digits: np.ndarray, classes: np.ndarray, counts: np.ndarray, size: int) -> Cells:
+    """The leaves of a tree that predicts the classes, with every split that the evidence pays for."""
+    digits, classes, counts = digits[:_MOST_ROWS], classes[:_MOST_ROWS], counts[:_MOST_ROWS]
+    heeded = np.sort(np.argsort(-digits.std(axis=0), kind="stable")[:_MOST_FACTORS])
+    sums = np.zeros((len(_LARGEST_WEIGHTS), digits.shape[1]), np.int64)
+    sums[:, heeded] = _whole_slopes(digits[:, heeded], classes, counts)
+    columns = np.append(heeded, digits.shape[1] + np.arange(len(sums)))
+    sample = Sample(np.column_stack([0 * classes, digits[:, heeded], digits @ sums.T]), counts, counts)
+    offered = sample.add_columns([(1 + at, ZERO) for at in range(len(columns))])
+    found = sample.tree(offered, np.unique(classes, return_inverse=True)[1], size).nodes
+    nodes = np.column_stack([columns[found["plus"] - 1], found["low"], found["high"], found["child"]])
+    leaves, whole = np.flatnonzero(found["child"] == 0), np.iinfo(np.int64)
+    nodes[leaves, :CHILD], nodes[leaves, CHILD] = (0, whole.min, whole.max), leaves
+    return Cells(factors, digits[:0], sums, nodes)
+
+
+def _whole_slopes(digits: np.ndarray, classes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Rules of thumb often go by a sum, such as all the stock on hand and on order, which single splits follow badly."""
+    roots = np.sqrt(counts)
+    centred = roots[:, None] * (digits - np.average(digits, axis=0, weights=counts))
+    slopes = np.linalg.lstsq(centred.T @ centred, (roots * classes) @ centred)[0]
+    return np.outer(_LARGEST_WEIGHTS, slopes / (np.abs(slopes).max() or 1.0)).round()
 
 
 def tally(
@@ -100,7 +117,7 @@ def _kinds_of(actions: Actions, codes: np.ndarray) -> tuple[np.ndarray, int]:
     for _ in range(_CLUSTERING_ROUNDS):
         nearest = vq(sample, centres)[0]
         centres = np.array([sample[nearest == kind].mean(axis=0) for kind in np.unique(nearest)])
-    return vq(points, centres)[0].astype(np.int64), len(centres)
+    return vq(points, centres[np.argsort(centres.sum(axis=1))])[0].astype(np.int64), len(centres)
 
 
 def habits_of(log: Log, actions: Actions, factors: Factors, by_state: bool) -> Habits:
@@ -109,7 +126,7 @@ def habits_of(log: Log, actions: Actions, factors: Factors, by_state: bool) -> H
     states, (of_row,) = distinct(factors.digits(log.obs))
     pairs, pair_of_row = groups(of_row * width + made)
     counts = np.bincount(pair_of_row)
-    tree = Cells(factors, states[:0], tree_for(states[of_row[pairs]], made[pairs], counts, width))
+    tree = tree_for(factors, states[of_row[pairs]], made[pairs], counts, width)
     require_room(len(tree.nodes), width)
     leaves = tree.finder()(factors.observations(states))
     in_leaf = tally(leaves[of_row], made, (len(tree.nodes), width))
@@ -131,7 +148,15 @@ def habits_of(log: Log, actions: Actions, factors: Factors, by_state: bool) -> H
         own = _mean_actions(log.actions, made, cell_of_row, visits.shape) if len(visits) else choices[:0]
         choices = np.vstack([np.where(visits[..., None] > 0, own, choices[leaves[: len(visits)]]), choices])
         choices = np.where(actions.axes.discrete, choices.round(), choices).clip(actions.axes.low, actions.axes.high)
-    return Habits(cells, shares, supported, choices, visits, made)
+    return Habits(cells, shares, supported, choices, visits, _whitening(log.obs), made)
+
+
+def _whitening(obs: np.ndarray) -> np.ndarray:
+    sample = obs[: max(_CLOUD_ENTRIES // obs.shape[1], _CLOUD_DIRECTIONS * 10)]
+    centre, spread = sample.mean(axis=0), np.where(np.ptp(sample, axis=0) > 0, sample.std(axis=0), np.inf)
+    _, sizes, directions = np.linalg.svd((sample - centre) / spread / math.sqrt(len(sample)), full_matrices=False)
+    weights = (directions / sizes.clip(0.01)[:, None] / spread)[:_CLOUD_DIRECTIONS]
+    return np.column_stack([weights, -weights @ centre])
 
 
 def _mean_actions(codes: np.ndarray, made: np.ndarray, cells: np.ndarray, shape: tuple[int, int]) -> np.ndarray:

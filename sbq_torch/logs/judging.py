@@ -49,7 +49,9 @@ def judge(agent: Agent, log: Log, report: Callable[[str], None]) -> LogResult:
     policy = Choices(firsts % len(held.states), chosen.ravel()[firsts], np.bincount(pairs) / copies)
     learned, logged = held.of(policy, matching, habits.made[matching]), held.of_the_log()
     intervals = [_interval(found, rows.units) for found in (learned, logged, _less(learned, logged))]
-    return _result(log, agent.gamma, intervals, coverage(held.positions, (held.here, habits.made), policy, learned.flows))
+    return _result(
+        log, agent.gamma, intervals, coverage(held.positions, (held.here, habits.made), policy, learned.flows)
+    )
 
 
 def _choices(agent: Agent, states: np.ndarray, masks: np.ndarray, habits: Habits) -> np.ndarray:
@@ -63,7 +65,9 @@ def _choices(agent: Agent, states: np.ndarray, masks: np.ndarray, habits: Habits
 
 
 def _less(first: Estimate, second: Estimate) -> Estimate:
-    return Estimate(first.at_starts - second.at_starts, first.errors - second.errors, first.bias - second.bias, first.flows)
+    return Estimate(
+        first.at_starts - second.at_starts, first.errors - second.errors, first.bias - second.bias, first.flows
+    )
 
 
 def _interval(found: Estimate, units: np.ndarray) -> Interval:
@@ -86,6 +90,11 @@ def _possible(log: Log, gamma: float) -> tuple[float, float]:
 
 def _result(log: Log, gamma: float, intervals: list[Interval] | None, covered: float) -> LogResult:
     low, high = _possible(log, gamma)
-    bounds, found = [(low, high), (low, high), (low - high, high - low)], intervals or [Interval(math.nan, -math.inf, math.inf)] * 3
-    learned, logged, gain = (Interval._make(np.clip(one, *bound).tolist()) for one, bound in zip(found, bounds, strict=True))
+    bounds, found = (
+        [(low, high), (low, high), (low - high, high - low)],
+        intervals or [Interval(math.nan, -math.inf, math.inf)] * 3,
+    )
+    learned, logged, gain = (
+        Interval._make(np.clip(one, *bound).tolist()) for one, bound in zip(found, bounds, strict=True)
+    )
     return LogResult(*learned, logged, gain, float(covered), log.size, int(log.starts.sum()), gamma)

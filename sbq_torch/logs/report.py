@@ -69,7 +69,7 @@ def _changes(agent: Agent, names: Names) -> list[tuple[str, int, str, str]]:
     """The commonest states in which the learned policy departs from the usual action."""
     if agent.actions.continuous or not agent._is_cautious() or not len((caution := agent._caution()).visits):
         return []
-    (factors, states, _), totals = caution.cells, caution.visits.sum(axis=1)
+    (factors, states, *_), totals = caution.cells, caution.visits.sum(axis=1)
     rows = np.argsort(-totals, kind="stable")[:_SAMPLE]
     values = agent.greedy_values(agent.axes.shaped(factors.observations(states[rows])))
     chosen, usual = values.argmax(dim=1).cpu().numpy(), caution.visits[rows].argmax(axis=1)

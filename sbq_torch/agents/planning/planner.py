@@ -9,7 +9,7 @@ from sbq_torch.spaces.factors import Factors
 
 from .evidence import FEWEST_LINKS, fit_kernel, weigh_kernel
 from .fading import LEAST_BETA
-from .graph import new_plan
+from .graph import Plan, new_plan
 from .kernel.trees import Kernel
 from .outlook import set_outlook
 from .state import HOPEFUL, SOBER, State, links_of
@@ -40,9 +40,10 @@ def replan(agent: State, factors: Factors, pooling: bool, optimism: float) -> Pl
         agent = agent._replace(kernel=kernel)
     agreement, work = weigh_kernel(agent)
     set_outlook(agent, optimism, agreement)
-    planned, enough, planning = solve(agent, factors, max(budget - fitting - work, budget / 2), _PRECISION)
+    planned, enough, plan = solve(agent, factors, max(budget - fitting - work, budget / 2), _PRECISION)
 
-    work += planning + _OVERHEAD
+    graph = plan.agent.graph
+    work += graph.cursor[0].work + 30 * graph.directory.used[0] + _OVERHEAD
     schedule.earliest, schedule.latest = int(steps * _SOONEST + work / agent.planning / 2), int(steps * _LATEST)
     work += fitting
     schedule.savings, schedule.price = schedule.savings - work, work if enough else max(work, budget) * _DEARER
@@ -50,8 +51,8 @@ def replan(agent: State, factors: Factors, pooling: bool, optimism: float) -> Pl
     return planned
 
 
-def solve(agent: State, factors: Factors, budget: float, precision: np.ndarray) -> tuple[Planned, bool, float]:
-    """Plan on the model as it is. Also return whether the budget was enough, and the work done."""
+def solve(agent: State, factors: Factors, budget: float, precision: np.ndarray) -> tuple[Planned, bool, Plan]:
+    """Plan on the model as it is. Also return whether the budget was enough, and the model as written out."""
     outlook, plan = agent.outlook[0], new_plan(agent, factors, budget)
     sweeping = Sweeping(
         budget,
@@ -65,5 +66,4 @@ def solve(agent: State, factors: Factors, budget: float, precision: np.ndarray) 
         part[:] = 0
     graph, seen = plan.agent.graph, agent.table.directory.used[0]
     imagined = seen + np.flatnonzero(plan.expanded[seen : graph.directory.used[0]])
-    work = graph.cursor[0].work + 30 * graph.directory.used[0]
-    return Planned(agent.kernel, graph.directory.states[imagined], graph.values[imagined]), enough, work
+    return Planned(agent.kernel, graph.directory.states[imagined], graph.values[imagined]), enough, plan
