@@ -6,15 +6,12 @@ Each run's result is kept under --out, so a stage can be stopped and started aga
 """
 
 import dataclasses
-import json
 from typing import NamedTuple
 
 import gymnasium
 import numpy as np
-import torch
-from joblib import Parallel, delayed
 from paper_tables import markdown
-from stages import run_stages
+from stages import results, run_stages, spread
 
 from sbq_torch import Trainer
 from sbq_torch.studies.plan import plan_pairs
@@ -39,7 +36,7 @@ GOALS = {
     "Reacher-v5": Goal(-6, 50_000),
 }
 RACED = [task for task, goal in GOALS.items() if goal.baseline]
-SEEDS, EPISODES = range(5, 10), 20
+SEEDS, EPISODES = range(15, 20), 20
 RACE_SEEDS = {"q-measure": SEEDS[:3], "dqn": range(3), "sac": range(3)}
 UNEVEN = ["Acrobot-v1", "MountainCar-v0", "Pendulum-v1"]  # returns vary most with the start, so they get 100 episodes
 MOMENTS = (1, 1.25, 1.5, 1.75, 2)  # in budgets
@@ -51,21 +48,6 @@ DQN_TRIALS = {
     "zoo": plan_pairs("CartPole-v1", "dqn")[0].agent_settings,
 }
 TUNING_SEED = 100
-
-
-def remembered(path, work, arguments):
-    if not path.exists():
-        torch.set_num_threads(1)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(work(*arguments)))
-    return json.loads(path.read_text())
-
-
-def results(folder, jobs, work, cases):
-    """`work(*case)` for each case, by case."""
-    paths = [folder / f"{'-'.join(map(str, case))}.json" for case in cases]
-    found = Parallel(jobs)(delayed(remembered)(path, work, case) for path, case in zip(paths, cases, strict=True))
-    return dict(zip(cases, found, strict=True))
 
 
 def training(task, agent, seed, settings=(), episodes=EPISODES):
@@ -85,11 +67,6 @@ def curve(trainer: Trainer, points, threshold=np.inf):
     return rows
 
 
-def spread(values):
-    digits = int(np.abs(values).max() < 30) + int(np.abs(values).max() < 3)
-    return "{:,.{d}f} ({:,.{d}f} to {:,.{d}f})".format(np.median(values), min(values), max(values), d=digits)
-
-
 # Returns at the budget, and up to twice as late
 
 
@@ -107,7 +84,9 @@ def disguised(task):
 
 
 def held(task, variant, seed):
-    settings = {"lattice": {"sharpen": 0.9}, "discount": {"gamma": zoo_discount(task)}}.get(variant, {})
+    settings = (
+        {"gamma": zoo_discount(task)} if variant == "discount" else {"sharpen": 0.9} if variant == "lattice" else {}
+    )
     name, settings = ("control_study:disguised", {"env.task": task}) if variant == "disguised" else (task, settings)
     with training(name, "q-measure", seed, settings, 100 if task in UNEVEN else EPISODES) as trainer:
         return curve(trainer, GOALS[task].budget * np.array(MOMENTS if variant == "plain" else MOMENTS[:1]))
@@ -194,7 +173,7 @@ def best_dqn(out, jobs):
 def encoders(out, jobs):
     rows = []
     for task, trial in best_dqn(out, jobs).items():
-        for method, seeds in (("bare", SEEDS[:3]), ("encoder", range(10, 15)), (trial, SEEDS)):
+        for method, seeds in (("bare", SEEDS[:3]), ("encoder", range(10, 15)), (trial, range(5, 10))):
             found = results(out / "encoders", jobs, hidden_one, [(task, method, seed) for seed in seeds])
             _, seconds, scores = np.array(list(found.values())).T
             label = method if method != trial else f"DQN, {trial}"

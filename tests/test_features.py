@@ -1,6 +1,7 @@
 """Q-measure-learning in feature space, with and without an encoder, and exploration in a Box."""
 
 import copy
+import types
 
 import gymnasium
 import numpy as np

@@ -76,7 +76,9 @@ class Guard(Constants):
 
     def __init__(self, caution: Caution) -> None:
         (factors, states, sums, nodes), self.stands_alone = caution.cells, caution.stands_alone
-        super().__init__(sums=sums, nodes=nodes, offsets=caution.offsets, choices=caution.choices, whitening=caution.whitening)
+        super().__init__(
+            sums=sums, nodes=nodes, offsets=caution.offsets, choices=caution.choices, whitening=caution.whitening
+        )
         self.digits, self.index, self._states = Digits(factors), SortedIndex(states), len(states)
         depths = np.zeros(len(nodes), int)
         for at in np.flatnonzero(nodes[:, CHILD] != np.arange(len(nodes))):

@@ -58,7 +58,8 @@ def _add_log_arguments(parser: argparse.ArgumentParser) -> None:
     add("--next-obs", **many, help="the state that followed (default: that of the episode's next row)")
     add("--labels", **many, help="columns to read as labels, whatever they look like")
     add("--agent", help="a name or module:Class (default: planning-sbq for discrete columns, or else q-measure)")
-    add("--set", **many | {"metavar": "KEY=VALUE"}, help="the agent's settings, such as gamma=0.95 (default: 0.99)")
+    settings: dict[str, Any] = many | {"metavar": "KEY=VALUE"}
+    add("--set", **settings, help="the agent's settings, such as gamma=0.95 (default: 0.99)")
     add("--out", type=Path, help="the folder to write (default: runs/ and the log's name)")
 
 

@@ -19,6 +19,11 @@ class Column(NamedTuple):
     labels: Sequence[str] | Sequence[float] = ()
     levels: Sequence[float] = ()
 
+    @property
+    def numbers(self) -> list[float]:
+        """The labels, if they are numbers."""
+        return [label for label in self.labels if not isinstance(label, str)]
+
 
 class Names(NamedTuple):
     obs: list[Column]

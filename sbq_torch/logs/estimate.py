@@ -102,7 +102,7 @@ class HeldOut:
         return Estimate((self._smooth + gains)[self.starts], errors, float(flows @ ((far - near) @ by_pair)), flows)
 
     def _stitches(self, wanted: Choices, shown: Choices, enough: int) -> list[scipy.sparse.csr_array]:
-        """[wanted, shown]: the weight of each pair shown in standing for one wanted; by near pairs, and by farther ones.
+        """[wanted, shown]: how far each pair shown stands for one wanted; by near pairs, and by farther ones.
 
         The `chances` of those shown are their numbers of rows.
         """

@@ -88,7 +88,7 @@ def tree_for(factors: Factors, digits: np.ndarray, classes: np.ndarray, counts: 
 
 
 def _whole_slopes(digits: np.ndarray, classes: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Rules of thumb often go by a sum, such as all the stock on hand and on order, which single splits follow badly."""
+    """Rules of thumb often go by a sum, such as the stock on hand and on order, which single splits follow badly."""
     roots = np.sqrt(counts)
     centred = roots[:, None] * (digits - np.average(digits, axis=0, weights=counts))
     slopes = np.linalg.lstsq(centred.T @ centred, (roots * classes) @ centred)[0]
@@ -121,7 +121,7 @@ def _kinds_of(actions: Actions, codes: np.ndarray) -> tuple[np.ndarray, int]:
 
 
 def habits_of(log: Log, actions: Actions, factors: Factors, by_state: bool) -> Habits:
-    """A state's shares are its own counts plus its leaf's shares, which fade. Without `by_state` there are only leaves."""
+    """A state's shares are its own counts plus its leaf's shares, which fade. Without `by_state`, only leaves count."""
     made, width = _kinds_of(actions, log.actions) if actions.continuous else (log.actions, actions.count)
     states, (of_row,) = distinct(factors.digits(log.obs))
     pairs, pair_of_row = groups(of_row * width + made)

@@ -1,4 +1,4 @@
-"""Cross-fitting: copies of an agent each learn without one part of a log, and each part then tests its copy's choices."""
+"""Cross-fitting: copies of an agent each learn without one part of a log, and each part then tests its copy."""
 
 import copy
 import math
@@ -8,6 +8,7 @@ import numpy as np
 import scipy.stats
 
 from sbq_torch.agents.base import Agent
+from sbq_torch.agents.baselines.random import RandomAgent
 from sbq_torch.agents.planning.kernel.cells import groups
 
 from .estimate import Choices, Estimate, HeldOut
@@ -29,29 +30,44 @@ def judge(agent: Agent, log: Log, report: Callable[[str], None]) -> LogResult:
     share = _MOST_STATES / len(distinct(log.obs)[0]) if log.size > _MOST_STATES else 1.0
     used = log if share >= 1 else log.take(log.units < max(share * log.units.max(), FOLDS))
     parts, copies = (FOLDS, FOLDS) if log.size <= _ALL_FOLDS_UP_TO else (3, 1)
-    if used.size < _FEWEST_ROWS:
+    if used.size < _FEWEST_ROWS or (isinstance(agent, RandomAgent) and agent.actions.continuous):
         return _result(log, agent.gamma, None, 0.0)
     starts, rows = log.take(np.flatnonzero(log.starts)[:_MOST_STARTS]), used.take(used.units % parts < copies)
     held, habits = HeldOut(rows, starts.obs, agent.gamma), habits_for(agent, rows)
     masks = np.ones((len(held.states), log.masks.shape[1]), bool)
     masks[held.there], masks[held.starts], masks[held.here] = rows.next_masks, starts.masks, rows.masks
 
-    chosen = np.zeros((copies, len(held.states)), np.int64)
-    for part in range(copies):
-        report(f"testing on held-out episodes, {part + 1} of {copies}")
-        learn(pupil := copy.deepcopy(agent), used.take(used.units % parts != part))
-        chosen[part] = _choices(pupil, held.states, masks, habits)
-    matching = np.flatnonzero(habits.made == chosen[rows.units % parts, held.here])
+    if isinstance(agent, RandomAgent):
+        policy, matching = (
+            _at_random(masks if masks.size else np.ones((len(masks), agent.actions.count), bool)),
+            np.arange(rows.size),
+        )
+    else:
+        chosen = np.zeros((copies, len(held.states)), np.int64)
+        for part in range(copies):
+            report(f"testing on held-out episodes, {part + 1} of {copies}")
+            learn(pupil := copy.deepcopy(agent), used.take(used.units % parts != part))
+            chosen[part] = _choices(pupil, held.states, masks, habits)
+        policy, matching = _any_of(chosen), np.flatnonzero(habits.made == chosen[rows.units % parts, held.here])
     if len(matching) < _FEWEST_ROWS:
         return _result(log, agent.gamma, None, 0.0)
-    # The policy that is estimated follows any one of the copies at each step.
-    firsts, pairs = groups((chosen * len(held.states) + np.arange(len(held.states))).ravel())
-    policy = Choices(firsts % len(held.states), chosen.ravel()[firsts], np.bincount(pairs) / copies)
     learned, logged = held.of(policy, matching, habits.made[matching]), held.of_the_log()
     intervals = [_interval(found, rows.units) for found in (learned, logged, _less(learned, logged))]
     return _result(
         log, agent.gamma, intervals, coverage(held.positions, (held.here, habits.made), policy, learned.flows)
     )
+
+
+def _any_of(chosen: np.ndarray) -> Choices:
+    """The policy that follows any one of the copies at each step. `chosen` is [copies, states]."""
+    copies, count = chosen.shape
+    firsts, pairs = groups((chosen * count + np.arange(count)).ravel())
+    return Choices(firsts % count, chosen.ravel()[firsts], np.bincount(pairs) / copies)
+
+
+def _at_random(allowed: np.ndarray) -> Choices:
+    states, choices = allowed.nonzero()
+    return Choices(states, choices, 1 / allowed.sum(axis=1)[states])
 
 
 def _choices(agent: Agent, states: np.ndarray, masks: np.ndarray, habits: Habits) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Which learner serves an agent."""
 
+import functools
 from collections.abc import Callable
 
 from sbq_torch.agents.base import Agent
@@ -54,8 +55,8 @@ def _in_features(agent: QMeasure, log: Log) -> Caution:
 
 
 def _as_a_ratio(agent: QMeasure, log: Log) -> Caution:
-    spaces, shared = (agent.observation_space, agent.action_space), {"gamma": agent.gamma, "seed": agent.seed}
     is_finite = agent.axes.discrete.all() and not agent.actions.continuous
-    solver = PrioritizedSweeping(*spaces, **shared) if is_finite else QMeasure(*spaces, store="features", **shared)
+    build = PrioritizedSweeping if is_finite else functools.partial(QMeasure, store="features")
+    solver = build(agent.observation_space, agent.action_space, gamma=agent.gamma, seed=agent.seed)
     learn(solver, log)
     return ratio.learn(agent, log, solver)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from sbq_torch.agents.base import Agent
-from sbq_torch.agents.frozen import Constants, GreedyPolicy
+from sbq_torch.agents.frozen import Constants
 from sbq_torch.errors import InputError
+from sbq_torch.spaces.tensors import is_inside
 
 from .columns import Names
 
@@ -22,29 +23,24 @@ class _Handed(Constants):
     """A policy in the user's own units. With `nearest`, a whole number past the log's range counts as its end."""
 
     def __init__(self, agent: Agent, names: Names, nearest: bool) -> None:
-        like = agent.axes.batch(np.zeros((0, agent.axes.size)))
-        clamped = np.array([nearest and not column.labels for column in names.obs]) & agent.axes.discrete
-        bounds = np.where(clamped, [agent.axes.low, agent.axes.high], [[-(2.0**62)], [2.0**62]])
-        numbers = [
-            column.labels if column.labels and not isinstance(column.labels[0], str) else [] for column in names.actions
-        ]
+        axes, numbers = agent.axes, [column.numbers for column in names.actions]
+        clamped = np.array([nearest and not column.labels for column in names.obs]) & axes.discrete
         listed = np.zeros((len(numbers), max(map(len, numbers))))
         for row, values in zip(listed, numbers, strict=True):
             row[: len(values)] = values
-        super().__init__(
-            bounds=bounds.astype(like.dtype) if clamped.any() else bounds[:0],
-            listed=listed,
-            coded=[bool(values) for values in numbers],
-        )
-        self.policy: GreedyPolicy = agent.greedy_policy().cpu()
+        bounds = np.where(clamped, [axes.low, axes.high], [[-np.inf], [np.inf]])
+        super().__init__(bounds=bounds, listed=listed, coded=list(map(bool, numbers)), nothing=[0])
+        self.policy, self._clamps = agent.greedy_policy().cpu(), clamped.any()
 
     def forward(self, obs: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
-        if len(self.bounds):
-            obs = obs.reshape(obs.shape[0], -1).clamp(self.bounds[0], self.bounds[1]).reshape(obs.shape)
-        actions = self.policy(obs, mask)
+        vectors = obs.unsqueeze(-1).flatten(1).double()
+        vectors = vectors.clamp(self.bounds[0], self.bounds[1]) if self._clamps else vectors
+        # ONNX has no assertions, but a runtime refuses an index out of bounds.
+        nothing = self.nothing.index_select(0, (~is_inside(self.policy.limits, vectors)).long()[None])
+        actions = self.policy((vectors + nothing).to(obs.dtype), mask)
         if not self.listed.shape[1]:
             return actions
-        flat = actions.reshape(actions.shape[0], -1)
+        flat = actions.unsqueeze(-1).flatten(1)
         numbers = self.listed.T.gather(0, torch.where(self.coded, flat.long(), 0))
         return torch.where(self.coded, numbers, flat.double()).reshape(actions.shape)
 
@@ -60,6 +56,26 @@ def _searchsorted(ordered: torch.Tensor, sought: torch.Tensor, *, right: bool = 
     return found
 
 
+def _sum(terms: torch.Tensor, dims: list[int], keepdim: bool = False, **_: Any) -> Any:
+    """ONNX Runtime adds integers up as floats, which would round a hash. Its running sums are exact."""
+    if terms.dtype != torch.long or len(dims) != 1 or keepdim:
+        return NotImplemented
+    return terms.cumsum(dims[0]).select(dims[0], -1)
+
+
+def _where(condition: torch.Tensor, chosen: torch.Tensor, other: torch.Tensor) -> Any:
+    """ONNX Runtime cannot choose between truth values."""
+    return (condition & chosen) | (~condition & other) if chosen.dtype == torch.bool else NotImplemented
+
+
+_aten = torch.ops.aten
+_REWRITTEN: dict[Any, Any] = {
+    _aten.searchsorted.Tensor: _searchsorted,
+    _aten.sum.dim_IntList: _sum,
+    _aten.where.self: _where,
+}
+
+
 def onnx_bytes(agent: Agent, names: Names, masked: bool, from_log: bool) -> bytes:
     module = _Handed(agent, names, from_log).eval()
     if (size := sum(tensor.nbytes for tensor in module.state_dict().values())) > _MAX_BYTES:
@@ -71,14 +87,22 @@ def onnx_bytes(agent: Agent, names: Names, masked: bool, from_log: bool) -> byte
     level = logger.level
     try:
         logger.setLevel(logging.ERROR)  # it lists the operations of libraries that are not installed
-        with warnings.catch_warnings(action="ignore", category=FutureWarning), torch.no_grad():
+        with (
+            warnings.catch_warnings(action="ignore", category=FutureWarning),
+            np.errstate(over="ignore"),
+            torch.no_grad(),
+        ):
             program = torch.export.export(module, tuple(inputs.values()), dynamic_shapes=shapes)
-            program = program.run_decompositions({torch.ops.aten.searchsorted.Tensor: _searchsorted})
-            converted = torch.onnx.export(program, input_names=list(inputs), output_names=["action"], verbose=False)
+            program = program.run_decompositions(_REWRITTEN)
+            converted = torch.onnx.export(
+                program, input_names=list(inputs), output_names=["action"], optimize=False, verbose=False
+            )
     finally:
         logger.setLevel(level)
     assert converted is not None
     for node in converted.model.graph.all_nodes():
         node.metadata_props.clear()  # they hold the paths of this machine's files
+        if node.op_type == "Gather" and node.inputs[0] and node.inputs[0].name == "nothing":
+            node.name = _CHECK
     converted.model.metadata_props["columns"] = json.dumps(names.to_data())
     return converted.model_proto.SerializeToString()

@@ -76,7 +76,7 @@ def _suits_a_table(records: Records) -> bool:
 
 
 def _build(cls: type[Agent] | None, records: Records, settings: Mapping[str, Any]) -> tuple[Agent, Records]:
-    suits_a_table, chosen = _suits_a_table(records), {"seed": 0}
+    suits_a_table, chosen = _suits_a_table(records), dict[str, Any](seed=0)
     cls = cls or agent_class("planning-sbq" if suits_a_table else "q-measure")
     if issubclass(cls, Tables):
         chosen |= {"bins": bins} if any(bins := bins_for(records.obs_columns)) else {}

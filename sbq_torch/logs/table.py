@@ -1,6 +1,6 @@
 """An agent's greedy policy as a table, in the user's own names and units."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,32 +35,26 @@ def states_to_list(agent: Agent) -> tuple[np.ndarray, bool]:
     factors = factors_of(agent)
     if factors.states <= MAX_STATES:
         return np.column_stack(np.unravel_index(np.arange(factors.states), factors.sizes)), True
-    seen = (
-        agent._states_to_list()
-        if isinstance(agent, Tables)
-        else agent._caution().cells.states
-        if agent._is_cautious()
-        else []
-    )
+    seen = agent._caution().cells.states if agent._is_cautious() else np.zeros(0)
+    seen = agent._states_to_list() if isinstance(agent, Tables) else seen
     if not len(seen):
         raise InputError(f"a table would need {factors.states:,} rows, and takes {MAX_STATES:,}; export it as .onnx")
-    return np.array(seen)[np.lexsort(np.transpose(seen)[::-1])], False
+    return np.unique(seen, axis=0), False
 
 
 def shown(column: Column, values: np.ndarray, whole: bool, text: Callable[[str], str] = str) -> pl.Series:
     """Positions among labels become the labels."""
     if column.labels:
-        labels = [text(label) if isinstance(label, str) else label for label in column.labels]
-        return _plainly(pl.Series(labels)).gather(values.astype(np.int64))
+        labels = (
+            _plainly(column.numbers) if column.numbers else pl.Series([text(str(label)) for label in column.labels])
+        )
+        return labels.gather(values.astype(np.int64))
     return pl.Series(values.astype(np.int64) if whole else values)
 
 
-def _plainly(values: pl.Series) -> pl.Series:
-    return (
-        values.cast(pl.Int64)
-        if values.dtype.is_float() and (values == values.round()).all() and values.abs().max() < 2**53
-        else values
-    )  # type: ignore[operator]
+def _plainly(numbers: Sequence[float]) -> pl.Series:
+    """Whole numbers are written without a point."""
+    return pl.Series(np.array(numbers, np.int64 if all(n == round(n) and abs(n) < 2**53 for n in numbers) else float))
 
 
 def state_columns(
@@ -71,7 +65,7 @@ def state_columns(
         if axes.discrete[axis]:
             found.append((column.name, shown(column, levels + axes.low[axis], True, text)))
         elif column.levels and np.array_equal(np.searchsorted(cuts, column.levels, "right"), np.arange(len(cuts) + 1)):
-            found.append((column.name, _plainly(pl.Series(column.levels)).gather(levels)))
+            found.append((column.name, _plainly(column.levels).gather(levels)))
         else:
             edges = np.concatenate([[-np.inf], cuts, [np.inf]])
             found += [

@@ -30,7 +30,7 @@ def vectors_of(axes: Axes, batch: Any) -> torch.Tensor:
     vectors = flattened(axes, batch)
     if is_tracing():
         assert_inside(torch.tensor(axes.limits, device=vectors.device), vectors)
-    elif not vectors.is_meta and not _is_inside(torch.tensor(axes.limits, device=vectors.device), vectors):
+    elif not vectors.is_meta and not is_inside(torch.tensor(axes.limits, device=vectors.device), vectors):
         axes.checked(batch)  # names the fault
     return vectors
 
@@ -61,7 +61,7 @@ def as_batch(axes: Axes, vectors: torch.Tensor) -> torch.Tensor:
     return vectors.reshape(-1, *like.shape[1:]).to(like.dtype)
 
 
-def _is_inside(limits: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
+def is_inside(limits: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
     low, high, whole = limits.unbind(dim=1)
     inside = (vectors >= low) & (vectors <= high)
     return (inside & ((whole == 0) | (vectors == vectors.floor())) if vectors.is_floating_point() else inside).all()
@@ -69,4 +69,4 @@ def _is_inside(limits: torch.Tensor, vectors: torch.Tensor) -> torch.Tensor:
 
 def assert_inside(limits: torch.Tensor, vectors: torch.Tensor) -> None:
     """A check that stays in an exported graph. `limits` are those of `Axes`."""
-    torch._assert_async(_is_inside(limits, vectors), "an observation is outside its space")
+    torch._assert_async(is_inside(limits, vectors), "an observation is outside its space")

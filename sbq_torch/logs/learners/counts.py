@@ -36,7 +36,7 @@ class Counts:
         self._shares, self.usable = self._habits.shares[cells], self._habits.supported[cells] & ~self.forbidden
         self.usable |= ~self.forbidden & ~self.usable.any(axis=1, keepdims=True)
 
-    def _links(self, log: Log, rows: np.ndarray, next_rows: np.ndarray) -> np.recarray:
+    def _links(self, log: Log, rows: np.ndarray, next_rows: np.ndarray) -> np.ndarray:
         keys = ((rows * self.shape[1] + log.actions) * self.shape[0] + next_rows) * 2 + log.terminated
         firsts, of_row = groups(keys)
         links = np.zeros(len(firsts), LINK)
@@ -70,7 +70,7 @@ class Counts:
     def _optimal_q(self, penalties: np.ndarray, unknown: float) -> np.ndarray:
         """A state that the log never leaves is worth `unknown`."""
         links, pairs = self.links, (self.links["row"], self.links["action"])
-        is_lost = ~self.visits.any(axis=1)[links["next_row"]] & (links["ended"] == 0)
+        is_lost = (self.visits.sum(axis=1)[links["next_row"]] == 0) & (links["ended"] == 0)
         return FiniteModel(
             self.states,
             np.full(len(self.states), 1 / len(self.states)),
@@ -111,4 +111,11 @@ class Counts:
         liking = tally(leaves, q.argmax(axis=1), shape, totals) / in_leaf + overall
         level = np.bincount(leaves, totals * q.max(axis=1), shape[0])[:, None] / in_leaf
         elsewhere = level + gap * (liking - liking.max(axis=1, keepdims=True))
-        return Caution(tree._replace(states=states), np.vstack([q, elsewhere]), self._habits.choices, visits, self._habits.whitening, True)
+        return Caution(
+            tree._replace(states=states),
+            np.vstack([q, elsewhere]),
+            self._habits.choices,
+            visits,
+            self._habits.whitening,
+            True,
+        )

@@ -17,7 +17,6 @@ from ..habits import Doubt, Habits
 from ..rows import Log
 from .fitted import Onward, Probe, as_block, horizon_of, take_in
 
-DEBUG = 0
 _CHUNK = 2048
 _SAMPLE = 4096  # of next states, on which their values are fitted
 _ROUNDS, _PROBES = 6, 8
@@ -76,14 +75,6 @@ def _solve(agent: QMeasure, log: Log, habits: Habits) -> tuple[np.ndarray, Doubt
         freedom = sweep.freedom(agent.rng, _PROBES)
         ridge[:] = sweep.likelier_ridge(ridge.item(), weights, np.mean(errors**2), freedom)
         doubt = probe.doubt(errors, freedom / max(coefficients.shape[1] - 1, 1))
-        if DEBUG:
-            print(
-                ridge,
-                freedom,
-                np.std(errors) * scale.unit,
-                np.array(doubt) * scale.unit,
-                scale.level + scale.unit * targets.mean(),
-            )
     agent._arrays["feature_error"][:] = np.abs(errors).mean()
     return weights, doubt
 

@@ -12,6 +12,7 @@ and then fits v to sup q on a sample of next states. Those suprema are first cli
 so v, nu and q stay bounded whatever the data. With multi-step returns, phi(z) on the left is an eligibility trace.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -66,6 +67,10 @@ def add(sums: Sums, rows: Embedded, shrink: float) -> None:
         blas.sgemm(-1.0, (traces - rows.pairs).T, states.T, 1.0, sums.onward.T, trans_b=True, overwrite_c=True)
 
 
+def _divide(factor: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return blas.strsv(factor, blas.strsv(factor, x.astype(np.float32), trans=1))
+
+
 def _divider(squares: np.ndarray, ridge: Any) -> tuple[Callable[[np.ndarray], np.ndarray], Any]:
     """x -> (squares + ridge)^-1 x, from the upper triangle of a matrix in Fortran order; and the ridge that it used."""
     ridge = ridge + _ROUNDING * float(squares[0, 0])  # which is the count, as the first feature is 1
@@ -74,7 +79,7 @@ def _divider(squares: np.ndarray, ridge: Any) -> tuple[Callable[[np.ndarray], np
         raised[np.diag_indices(len(squares))] += ridge
         factor, failed = lapack.spotrf(raised, overwrite_a=True, clean=False)
         if not failed:
-            return lambda x: blas.strsv(factor, blas.strsv(factor, x.astype(np.float32), trans=1)), ridge
+            return functools.partial(_divide, factor), ridge
         ridge *= 4  # rounding has made the sums indefinite
     raise DivergenceError("the measures in feature space are damaged; load a whole state_dict")
 

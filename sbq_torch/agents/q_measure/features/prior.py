@@ -13,7 +13,7 @@ class Prior(NamedTuple):
     advantage_width: float = 1.0  # of its kernel, likewise
     spreads: tuple[float, float] = (1.0, 1.0)  # for both: each feature's own width is within this factor, either way
     doubt: float = 0.0  # a ridge on the advantages that grows with the data, per transition
-    noise: float = 2.0  # the variance of a return, over the square of the mean TD error
+    noise: float = 3.0  # the variance of a return, over the square of the mean TD error
     c: float = 2.0
     n_steps: int = 4
     epsilon: str = "polynomial(1.0, 0.6, 700.0)"
