@@ -1,22 +1,23 @@
-"""Learn from a log of transitions, with no environment in the loop."""
+"""Learn from a log of transitions, with no environment in the loop, and hand the policy over as a table."""
 
 import numpy as np
 
 import sbq_envs
-from sbq_torch import QLearning, evaluate
+from sbq_torch import PlanningSBQ, export_policy, fit_log
 
 if __name__ == "__main__":
-    env, rng, log = sbq_envs.make("taxi"), np.random.default_rng(0), []
-    obs, _ = env.reset(seed=0)
-    for action in rng.integers(6, size=30_000).tolist():
-        next_obs, reward, terminated, truncated, _ = env.step(action)
-        log.append((obs, action, reward, next_obs, terminated))
-        obs = env.reset()[0] if terminated or truncated else next_obs
-    columns = [np.array(column) for column in zip(*log, strict=True)]
+    env, rng, log = sbq_envs.make("perishable"), np.random.default_rng(0), []
+    for episode in range(100):
+        obs, _ = env.reset(seed=episode)
+        for _ in range(100):
+            order = int(np.clip(9 - obs.sum() + rng.integers(-3, 4), 0, 10))  # a rule of thumb, loosely kept
+            next_obs, reward, terminated, _, _ = env.step(order)
+            log.append((obs, order, reward, next_obs, terminated, episode))
+            obs = next_obs
+    *columns, episodes = (np.array(column) for column in zip(*log, strict=True))
 
-    agent = QLearning(env.observation_space, env.action_space, alpha=1.0, initial_value=-100, seed=0)
-    for _ in range(30):
-        agent.fit(*columns)
-    score = np.median(evaluate(agent, env).returns)
-    print("median return:", score)
-    assert score > 5
+    agent = PlanningSBQ(env.observation_space, env.action_space, seed=0)
+    result = fit_log(agent, *columns, episodes=episodes)
+    print(result)
+    assert result.improved
+    export_policy(agent, "policy.csv")

@@ -107,6 +107,16 @@ def test_the_agent_itself_is_recorded_as_a_function_of_its_input(case):
         torch.testing.assert_close(recorded(obs[50:]), agent(obs[50:]), rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("case", ["features", "sac"])
+def test_a_trace_is_a_function_of_the_actions_too(case):
+    agent, obs = learned(*CASES[case])
+    first, second = (torch.tensor(np.array([agent.action_space.sample() for _ in obs])) for _ in range(2))
+    traced = torch.jit.trace(agent, (obs, first), check_trace=False)
+    torch.testing.assert_close(traced(obs, second), agent(obs, second), rtol=1e-5, atol=1e-4)
+    assert not torch.allclose(agent(obs, first), agent(obs, second))
+
+
 def test_sbqs_tiles_and_merged_states_reach_unseen_states(monkeypatch):
     monkeypatch.setattr(frozen, "MAX_LISTED_PAIRS", 0)
     env = sbq_envs.make("lost-sales")

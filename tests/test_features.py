@@ -61,6 +61,14 @@ def test_it_is_ridge_regression_on_the_targets_that_the_paper_would_form_now():
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+def test_gaps_between_actions_are_learned_where_all_states_are_worth_the_same():
+    rng = np.random.default_rng(SEEDS[0])
+    (obs, next_obs), actions = rng.uniform(-1, 1, (2, 1500, 2)), rng.integers(2, size=1500)
+    agent = QMeasure(box(2), TWO, gamma=0.9, seed=0, **SMALL)
+    agent.fit(obs, actions, obs[:, 0] * (2 * actions - 1), next_obs, np.zeros(1500, bool))
+    np.testing.assert_allclose(agent(np.array([[0.5, 0.0], [-0.5, 0.0]])).diff()[:, 0], [1, -1], atol=0.3)
+
+
 def test_it_finds_the_optimal_values_from_random_play_and_keeps_to_masks():
     columns, best = slide(4000), 0.7 ** np.arange(3, -1, -1)
     agent = QMeasure(box(2), TWO, gamma=0.7, **SMALL).fit(*columns)

@@ -34,6 +34,7 @@ SAVED = {
     "a byte order mark": "\ufeff" + CLEAN,
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "CR": CLEAN.replace("\n", "\r"),
     "tabs": CLEAN.replace(",", "\t"),
     "another header": CLEAN.replace(LINES[0], " Run ,STOCK, Mood,Order ,Profit,Done"),
     "spaces": CLEAN.replace(",", " , "),
@@ -45,7 +46,7 @@ SAVED = {
     "ones": CLEAN.replace("true", "1.0").replace("false", "0"),
     "quotes": "\n".join(",".join(f'"{cell}"' for cell in line.split(",")) for line in LINES),
     "more columns": "\n".join(f'{at},{line},"a, b",' for at, line in enumerate(LINES)),
-    "closing rows": CLEAN.replace("b,3,busy,0,7,false", "b,3,busy,,,").replace("true\n", "true\na,2,calm,,,\n"),
+    "closing rows": CLEAN.replace("b,3,busy,0,7,false", "b,3,busy,NA,NaN,").replace("true\n", "true\na,2,calm,,,\n"),
 }
 FAULTS = {
     "row 3, column 'stock': the cell is empty": CLEAN.replace("a,4", "a,"),
@@ -59,6 +60,12 @@ FAULTS = {
     "row 3, column 'profit': '-2,25' has another decimal mark": CLEAN.replace("-2.25", '"-2,25"'),
     "'1,500' may mark decimals or thousands": CLEAN.replace("1.5", '"1,500"').replace(".", ""),
     "'1.500' may mark decimals or thousands": CLEAN.replace(",", ";").replace(".", "").replace(";15;", ";1.500;"),
+    "row 5: it has more cells": CLEAN.replace("4,false", "4,false,,5"),
+    "row 3: a quote opens here": CLEAN.replace("4,busy", '4,"busy').replace("b,3,calm", 'b,3,calm"'),
+    "'03' is also written with fewer zeros": CLEAN.replace("a,3", "a,03"),
+    "row 2, column 'stock': '0.5%' is not a plain": "\n".join(
+        [LINES[0], *(f"a,{n}.5%,calm,1,2,no" for n in range(30))]
+    ),
     "did you mean 'profits'": CLEAN.replace("profit", "profits"),
     "2 columns named 'stock'": CLEAN.replace("mood", "stock"),
     "no rows": LINES[0],
@@ -131,6 +138,12 @@ def test_last_rows_that_look_like_endings_must_be_explained(tmp_path):
     )
     with pytest.raises(InputError, match="--last-rows end"):
         read(tmp_path, text, layout)
+    with pytest.raises(InputError, match="--last-rows end"):
+        read(
+            tmp_path,
+            text.replace(",-1\n", ",10\n") + "".join(f"{run},1,1,0\n{run},2,0,10\n" for run in range(5, 25)),
+            layout,
+        )
     assert read(tmp_path, text, layout._replace(last_rows="end")).terminated.tolist() == [False, False, True] * 5
     assert read(tmp_path, text, layout._replace(last_rows="cut")).rewards.tolist() == [-1, 0] * 5
 

@@ -254,6 +254,20 @@ def test_pure_noise_seldom_establishes_an_improvement():
     assert abs(np.mean([result.estimate for result in results])) < 0.4
 
 
+def test_what_the_log_does_not_show_is_not_taken_for_known():
+    rng = np.random.default_rng(SEEDS[0])
+    ages, saves = np.tile(np.arange(8), 100), rng.integers(2, size=(100, 8))
+    spent = (1 - saves).cumsum(axis=1)  # spending pays, for all that eight steps show
+    obs, next_obs = np.column_stack([ages, (spent - 1 + saves).ravel()]), np.column_stack([ages + 1, spent.ravel()])
+    agent = QLearning(spaces.MultiDiscrete([30, 30]), spaces.Discrete(2), gamma=0.95)
+    cut_short = fit_log(agent, obs, saves.ravel(), 1.0 - saves.ravel(), next_obs, ages < 0)
+    numbered = fit_log(
+        QLearning(spaces.Discrete(300), FOUR, gamma=0.9), *play(random_task(5, 300), np.full((300, 4), 0.25), 30, 10, 0)
+    )
+    for result in (cut_short, numbered):
+        assert not result.improved and "too little" in result.verdict and result.high - result.low > 3
+
+
 def test_a_random_agent_is_judged_as_it_is():
     log = sides(SQUARE, 3000, SEEDS[0])
     result = fit_log(RandomAgent(SQUARE, spaces.Discrete(3), gamma=0.5, seed=0), *log)
@@ -266,7 +280,7 @@ def test_a_tiny_log_gives_a_policy_and_no_estimate(case):
     obs = np.array([[0, 0], [1, 1]])
     result = fit_log(agent := cls(space, FOUR, gamma=0.5, **settings), obs, [2, 2], [1.0, 3.0], obs[::-1], [True, True])
     assert greedy(agent, obs).tolist() == [2, 2]
-    assert np.isnan(result.estimate) and (result.low, result.high) == (1, 3) and "cannot tell" in result.verdict
+    assert np.isnan(result.estimate) and result.low == -np.inf and "cannot tell" in result.verdict
 
 
 def test_what_cannot_be_fitted_is_refused_and_leaves_the_agent_new(monkeypatch):

@@ -11,11 +11,13 @@ _FLAGS = dict.fromkeys(["true", "yes", "y", "t"], 1.0) | dict.fromkeys(["false",
 _NO_VALUE = r"^(?i:n/?a|nan|null|#n/a|#(div/0|value|ref|num|null)!|#name\?)$"
 _GROUPED = r"^[+-]?[1-9]\d{{0,2}}\{}\d{{3}}$"  # as in 1,234
 _ZERO_LED = r"^0\d+$"  # as in a postcode
+_DRESSED = r"^[-+(\p{Sc} ]*\d[\d.,' \u00a0\u202f]*[%)\p{Sc}]?$"  # as in 12.5% or $1,000,000
+_FEW_LABELS = 20
 _AS_LABELS = "if the column holds labels, name it in --labels"
 
 
 class Cells:
-    """Reads the rows that are `needed`, or else all."""
+    """Cells that are marked `optional` may be blank, and then read as any value."""
 
     def __init__(self, sheet: Sheet, labelled: Sequence[str]) -> None:
         self._sheet, self._labelled = sheet, labelled
@@ -26,15 +28,25 @@ class Cells:
                 name, position, problem.replace("{}", f"{self._sheet.columns[name][position]!r:.40}")
             )
 
-    def _filled(self, name: str, optional: np.ndarray | None) -> pl.Series:
-        """The column, with the `optional` cells that are empty given some other cell's value."""
+    def blanks(self, name: str) -> np.ndarray:
+        """The cells that are empty, or stand for a missing value."""
+        column = self._plain(name)
+        return (column.is_null() | _is_no_value(column)).to_numpy()
+
+    def _plain(self, name: str) -> pl.Series:
+        """Numbers or text. Float32 goes through text, so that 9.99 stays 9.99."""
         column = self._sheet.columns[name]
-        if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
-            raise self._sheet.fault(name, 0, f"it holds {column.dtype}; give each number a column of its own")
-        if not column.dtype.is_numeric() and not self._sheet.separator:
-            column = column.cast(pl.String).str.strip_chars().replace("", None)
-        if optional is not None and column.null_count() < len(column):
-            column = column.zip_with(column.is_not_null() | ~pl.Series(optional), column.drop_nulls()[:1])
+        if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object, pl.Duration):
+            raise self._sheet.fault(name, 0, f"it holds {column.dtype}, where a plain number or text is needed")
+        if self._sheet.separator or (column.dtype.is_numeric() and column.dtype != pl.Float32):
+            return column
+        return column.cast(pl.String).str.strip_chars().replace("", None)
+
+    def _filled(self, name: str, optional: np.ndarray | None) -> pl.Series:
+        """The column, with the `optional` cells that are blank given some other cell's value."""
+        column = self._plain(name)
+        if optional is not None and optional.any() and not (blank := self.blanks(name)).all():
+            column = column.zip_with(pl.Series(~(blank & optional)), column.filter(~blank)[:1])
         self._refuse(name, column.is_null(), "the cell is empty")
         return column
 
@@ -89,24 +101,54 @@ class Cells:
 
     def _refuse_no_value(self, name: str, column: pl.Series) -> None:
         if name not in self._labelled:
-            empty = column.str.contains(_NO_VALUE) if column.dtype == pl.String else column.cast(pl.Float64).is_nan()
-            self._refuse(name, empty, f"{{}} stands for a missing value; {_AS_LABELS}")
+            self._refuse(name, _is_no_value(column), f"{{}} stands for a missing value; {_AS_LABELS}")
 
     def values(self, names: Sequence[str], optional: Sequence[np.ndarray | None]) -> tuple[list[np.ndarray], list[str]]:
         """Columns that measure one thing, as numbers. If they hold labels, these are positions in the list returned."""
-        columns = [self._filled(name, rows) for name, rows in zip(names, optional, strict=True)]
-        if not any(name in self._labelled for name in names):
-            found = [self._parsed(name, column) for name, column in zip(names, columns, strict=True)]
-            is_code = columns[0].dtype == pl.String and columns[0].str.contains(_ZERO_LED).any()
-            if 2 * found[0].null_count() <= len(found[0]) and not is_code:
-                parts = zip(names, columns, found, strict=True)
-                return [self._numbers(*part, advice=f"; {_AS_LABELS}") for part in parts], []
-            for name, column in zip(names, columns, strict=True):
-                self._refuse_no_value(name, column)
-        texts = [column.cast(pl.String) for column in columns]
+        columns = {name: self._filled(name, rows) for name, rows in zip(names, optional, strict=True)}
+        if not columns.keys() & self._labelled:
+            found, first = {name: self._parsed(name, column) for name, column in columns.items()}, names[0]
+            if 2 * found[first].null_count() <= len(found[first]) and not _are_codes(columns[first], found[first]):
+                return [self._numbers(name, columns[name], found[name], f"; {_AS_LABELS}") for name in names], []
+            self._check_labels(columns)
+        texts = [column.cast(pl.String) for column in columns.values()]
         labels = sorted(pl.concat(text.unique().alias("") for text in texts).unique())
-        codes = {label: float(code) for code, label in enumerate(labels)}
+        meanings = {label: label for label in labels}
         if {label.lower() for label in labels} <= _FLAGS.keys() - {"y", "t", "n", "f"}:  # however they are spelled
-            codes = {label: _FLAGS[label.lower()] for label in labels}
-            labels = [next((label for label in labels if codes[label] == code), str(bool(code))) for code in (0, 1)]
+            spellings: dict[float, str] = {_FLAGS[label.lower()]: label for label in labels}
+            labels, meanings = (
+                [spellings[flag] for flag in sorted(spellings)],
+                {one: spellings[_FLAGS[one.lower()]] for one in labels},
+            )
+        places = {label: float(place) for place, label in enumerate(labels)}
+        codes = {label: places[meaning] for label, meaning in meanings.items()}
         return [text.replace_strict(codes, return_dtype=pl.Float64).to_numpy() for text in texts], labels
+
+    def _check_labels(self, columns: dict[str, pl.Series]) -> None:
+        """Refuse what looks like numbers that were written with signs, or in two ways."""
+        labels = pl.concat(column.cast(pl.String).unique().alias("") for column in columns.values()).unique()
+        dressed, bare = (
+            labels.filter(labels.str.contains(_DRESSED) & labels.str.contains(r"\D")),
+            labels.str.strip_chars_start("0"),
+        )
+        twice = labels.filter(bare.is_duplicated() & labels.str.contains(r"^\d+$"))
+        for name, column in columns.items():
+            self._refuse_no_value(name, column)
+            if len(dressed) > max(len(labels) / 2, _FEW_LABELS):
+                self._refuse(name, column.is_in(dressed.to_list()), f"{{}} is not a plain number; {_AS_LABELS}")
+        for name, column in columns.items() if len(twice) else ():
+            led = column.is_in(twice.to_list()) & column.str.contains(_ZERO_LED)
+            self._refuse(name, led, f"{{}} is also written with fewer zeros; {_AS_LABELS}")
+
+
+def _is_no_value(column: pl.Series) -> pl.Series:
+    return (
+        column.str.contains(_NO_VALUE) if column.dtype == pl.String else column.cast(pl.Float64).is_nan()
+    ).fill_null(False)
+
+
+def _are_codes(column: pl.Series, numbers: pl.Series) -> bool:
+    """Digits that a number would not keep: leading zeros, or more than a float holds."""
+    if column.dtype == pl.String:
+        return column.str.contains(f"{_ZERO_LED}|^\\d{{16,}}$").any()
+    return column.dtype.is_integer() and (numbers.abs() >= 2**53).any()

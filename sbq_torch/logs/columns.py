@@ -67,7 +67,7 @@ def measure(name: str, parts: list[np.ndarray], labels: list[str], is_action: bo
     is_filled = high - low < (max(2 * len(levels), _FEW / 2) if is_action else max(_RECURRING * len(levels), _NARROW))
     if is_whole and is_filled and (high - low < _NARROW or recur):
         return Measured(Column(name), low, high, True)
-    if recur and (len(levels) <= _FEW or (is_whole and len(levels) <= _NARROW)):
+    if (recur and len(levels) <= _FEW) or (is_whole and len(levels) <= _NARROW and (recur or is_action)):
         listed = levels.tolist()
         return (
             Measured(Column(name, listed), 0, len(listed) - 1, True)

@@ -26,12 +26,10 @@ _NEIGHBOURS = 8
 _LARGEST_GAMMA = 1 - 1e-6
 
 
-class Choices(NamedTuple):
-    """A policy, as pairs of a state and a choice."""
-
+class Pairs(NamedTuple):
     states: np.ndarray
     choices: np.ndarray
-    chances: np.ndarray
+    weights: np.ndarray  # the rows that show each; or for a policy, the share of the copies that choose it
 
 
 class Estimate(NamedTuple):
@@ -39,6 +37,7 @@ class Estimate(NamedTuple):
     errors: np.ndarray  # by row: its part of the error of their mean
     bias: float  # roughly, from the rows that stand in for other states
     flows: np.ndarray  # by pair of the policy: the discounted number of visits
+    stranded: float  # the share of those that pile up where episodes were cut short
 
 
 class HeldOut:
@@ -49,7 +48,7 @@ class HeldOut:
         self.states, (self.here, self.there, self.starts) = distinct(log.obs, log.next_obs, starts)
         self.positions = positions_of(self.states)
         self._smooth = self._logged_values()
-        self._surprises = log.rewards + self._gamma * self._smooth[self.there] - self._smooth[self.here]
+        self.surprises = log.rewards + self._gamma * self._smooth[self.there] - self._smooth[self.here]
         self._places = reduced(self.positions, self._smooth)
 
     def _logged_values(self) -> np.ndarray:
@@ -67,60 +66,65 @@ class HeldOut:
 
     def of_the_log(self) -> Estimate:
         count = len(self.states)
-        policy = Choices(np.arange(count), np.zeros(count, np.int64), np.ones(count))
-        return self.of(policy, np.arange(self.log.size), np.zeros(self.log.size, np.int64))
+        policy = Pairs(np.arange(count), np.zeros(count, np.int64), np.ones(count))
+        return self.of(policy, np.zeros(self.log.size, np.int64), np.arange(self.log.size))
 
-    def of(self, policy: Choices, rows: np.ndarray, made: np.ndarray) -> Estimate:
-        """`rows` made the policy's choice, which is in `made`."""
+    def of(self, policy: Pairs, made: np.ndarray, rows: np.ndarray) -> Estimate:
+        """`made` is each row's choice, and `rows` are those that made the policy's."""
         count, here, there, gamma = len(self.states), self.here[rows], self.there[rows], self._gamma[rows]
-        firsts, pairs = groups(made * count + here)
-        sizes = np.bincount(pairs)
-        means = scipy.sparse.csr_array((1 / sizes[pairs], (pairs, np.arange(len(rows)))))
-        moves = means @ scipy.sparse.csr_array((gamma, (np.arange(len(rows)), there)), (len(rows), count))
-        is_certain = (
-            sizes.sum() >= 2 * len(sizes) and is_function(pairs, there) and is_function(pairs, self._surprises[rows])
-        )
-        near, far = self._stitches(
-            policy, Choices(here[firsts], made[firsts], sizes), 1 if is_certain else _ENOUGH_ROWS
-        )
-        choosing = scipy.sparse.csr_array((policy.chances, (policy.states, np.arange(len(policy.states)))))
-        taking = choosing @ near
+        firsts, pairs = groups(made[rows] * count + here)
+        shown, every = Pairs(here[firsts], made[rows[firsts]], np.bincount(pairs)), np.arange(len(rows))
+        means = scipy.sparse.csr_array((1 / shown.weights[pairs], (pairs, every)))
+        moves = means @ scipy.sparse.csr_array((gamma, (every, there)), (len(rows), count))
+        is_certain = len(rows) >= 2 * len(firsts) and is_function(pairs, there)
+        enough = 1 if is_certain and is_function(pairs, self.surprises[rows]) else _ENOUGH_ROWS
+        near, far = self._stitches(policy, shown, self._logged(policy, made), enough)
+        totals = np.bincount(policy.states, near.sum(axis=1))[policy.states]
+        choosing = scipy.sparse.csr_array((1 / totals, (policy.states, np.arange(len(totals)))))
+        taking, begun = choosing @ near, np.bincount(self.starts, minlength=count) / len(self.starts)
 
-        gains = _solve(lambda values: taking @ (moves @ values), taking @ (means @ self._surprises[rows]))
-        begun = np.bincount(self.starts, minlength=count) / len(self.starts)
+        gains = _solve(lambda values: taking @ (moves @ values), taking @ (means @ self.surprises[rows]))
         visits = _solve(lambda flows: (flows @ taking) @ moves, begun).clip(0)
-        targets, flows = self._surprises[rows] + gamma * gains[there], visits @ choosing
-        # Each row is compared with as many as stand for its own pair, which include itself.
-        own = self._stitches(
-            Choices(here[firsts], made[firsts], sizes),
-            Choices(here[firsts], made[firsts], sizes),
-            1 if is_certain else _ENOUGH_ROWS,
-        )[0]
+        targets, weights = self.surprises[rows] + gamma * gains[there], visits @ choosing
+        # A row's noise is how far it lies from those that stand for its own pair, which include itself.
+        own = self._stitches(shown._replace(weights=np.ones(len(firsts))), shown, shown.weights, enough)[0]
         by_pair, errors = means @ targets, np.zeros(self.log.size)
-        noise = (targets - (own @ by_pair)[pairs]) / np.sqrt(1 - (own.diagonal() / sizes).clip(max=0.5))[pairs]
-        errors[rows] = ((flows @ near) @ means) * noise
-        return Estimate((self._smooth + gains)[self.starts], errors, float(flows @ ((far - near) @ by_pair)), flows)
+        noise = (targets - (own @ by_pair)[pairs]) / np.sqrt(1 - (own.diagonal() / shown.weights).clip(max=0.5))[pairs]
+        errors[rows] = ((weights @ near) @ means) * noise
+        bias, flows = float(weights @ ((far - near) @ by_pair)), weights * near.sum(axis=1)
+        return Estimate((self._smooth + gains)[self.starts], errors, bias, flows, self._stranded(visits))
 
-    def _stitches(self, wanted: Choices, shown: Choices, enough: int) -> list[scipy.sparse.csr_array]:
+    def _logged(self, wanted: Pairs, made: np.ndarray) -> np.ndarray:
+        """The rows of each pair, whichever copies chose it."""
+        keys = np.append(wanted.choices * len(self.states) + wanted.states, made * len(self.states) + self.here)
+        return np.bincount(groups(keys)[1])[: len(wanted.states)] - 1
+
+    def _stranded(self, visits: np.ndarray) -> float:
+        """If the process has not settled when episodes are cut, the chain piles up at their last states."""
+        is_last = np.bincount(self.here, minlength=len(visits)) == 0
+        usual = np.mean(is_last[self.there] & ~self.log.terminated)
+        return max(visits[is_last].sum() / visits.sum() - 2 * usual, 0.0)
+
+    def _stitches(self, wanted: Pairs, shown: Pairs, logged: np.ndarray, enough: int) -> list[scipy.sparse.csr_array]:
         """[wanted, shown]: how far each pair shown stands for one wanted; by near pairs, and by farther ones.
 
-        The `chances` of those shown are their numbers of rows.
+        A row's weight rests on how many were `logged`, and not on how many copies chose its pair, as they saw its luck.
         """
         count, shape = len(self.states), (len(wanted.states), len(shown.states))
         keys = np.append(shown.choices * count + shown.states, wanted.choices * count + wanted.states)
         itself = groups(keys)[1][shape[1] :]
         exists = itself < shape[1]
-        share = np.where(exists, shown.chances[itself * exists] / enough, 0.0).clip(max=1)
-        own = scipy.sparse.csr_array((share, (np.arange(shape[0]), itself * exists)), shape)
-        short = np.flatnonzero(share < 1)
-        found = nearest(self._places, shown[:2], (wanted.states[short], wanted.choices[short]), 2 * _NEIGHBOURS)
+        shares = exists * shown.weights[itself * exists] / np.maximum(logged, enough)
+        own = scipy.sparse.csr_array((shares, (np.arange(shape[0]), itself * exists)), shape)
+        lacking = 1 - np.minimum(logged, np.bincount(shown.states, shown.weights, count)[wanted.states]) / enough
+        short = np.flatnonzero(lacking > 0)
+        found = nearest(self._places, shown, (wanted.states[short], wanted.choices[short]), 2 * _NEIGHBOURS)
         stitches = []
         for part in np.split(found, 2, axis=1):
-            weights = shown.chances[part].clip(max=enough) * ((part != itself[short, None]) + 1e-9)
-            weights *= (1 - share[short, None]) / weights.sum(axis=1, keepdims=True)
-            stitches.append(
-                own + scipy.sparse.csr_array((weights.ravel(), (short.repeat(_NEIGHBOURS), part.ravel())), shape)
-            )
+            weights = shown.weights[part].clip(max=enough) * ((part != itself[short, None]) + 1e-9)
+            weights *= (lacking * wanted.weights)[short, None] / weights.sum(axis=1, keepdims=True)
+            borrowed = scipy.sparse.csr_array((weights.ravel(), (short.repeat(_NEIGHBOURS), part.ravel())), shape)
+            stitches.append(own + borrowed)
         return stitches
 
 

@@ -15,7 +15,7 @@ from sbq_torch.errors import InputError
 from sbq_torch.spaces.axes import Axes
 from sbq_torch.storage.checkpoints import read_checkpoint, understanding
 from sbq_torch.storage.files import replacing
-from sbq_torch.storage.run_folder import RunFolder
+from sbq_torch.storage.run_folder import CHECKPOINT, RunFolder
 from sbq_torch.studies.playback import SavedRun
 from sbq_torch.tasks.description import model_of
 from sbq_torch.tasks.protocols import HasFactorNames
@@ -61,6 +61,10 @@ def export_policy(
 
 def _open(path: Path) -> tuple[Agent, Names | None, Any]:
     """The agent, the names from its log if it had one, and its environment if that needs none of the user's code."""
+    if not (path / CHECKPOINT).exists() and (runs := sorted(path.glob(f"*/*/*/{CHECKPOINT}"))):
+        if len(runs) > 1:
+            raise InputError(f"{path} holds {len(runs)} runs; name one, such as {runs[0].parent}")
+        path = runs[0].parent
     if path.is_dir() and RunFolder(path).config():
         with contextlib.suppress(InputError):
             run = SavedRun(path)

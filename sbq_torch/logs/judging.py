@@ -11,10 +11,10 @@ from sbq_torch.agents.base import Agent
 from sbq_torch.agents.baselines.random import RandomAgent
 from sbq_torch.agents.planning.kernel.cells import groups
 
-from .estimate import Choices, Estimate, HeldOut
+from .estimate import Estimate, HeldOut, Pairs
 from .habits import Habits
 from .learning import habits_for, learn
-from .neighbours import coverage
+from .neighbours import are_telling, coverage
 from .result import Interval, LogResult
 from .rows import Log, distinct
 
@@ -22,6 +22,7 @@ FOLDS = 5
 _ALL_FOLDS_UP_TO = 300_000  # rows. Past that, one copy is tested on a third of the log
 _MOST_STATES = 300_000  # distinct ones in the rows that judging uses
 _MOST_STARTS = 20_000
+_DIFFERENCED = ("at_starts", "errors", "bias")
 _FEWEST_ROWS = 20  # with the policy's choice, for anything to be said
 
 
@@ -30,18 +31,16 @@ def judge(agent: Agent, log: Log, report: Callable[[str], None]) -> LogResult:
     share = _MOST_STATES / len(distinct(log.obs)[0]) if log.size > _MOST_STATES else 1.0
     used = log if share >= 1 else log.take(log.units < max(share * log.units.max(), FOLDS))
     parts, copies = (FOLDS, FOLDS) if log.size <= _ALL_FOLDS_UP_TO else (3, 1)
-    if used.size < _FEWEST_ROWS or (isinstance(agent, RandomAgent) and agent.actions.continuous):
-        return _result(log, agent.gamma, None, 0.0)
     starts, rows = log.take(np.flatnonzero(log.starts)[:_MOST_STARTS]), used.take(used.units % parts < copies)
+    if rows.size < _FEWEST_ROWS or (isinstance(agent, RandomAgent) and agent.actions.continuous):
+        return _unknown(log, agent.gamma)
     held, habits = HeldOut(rows, starts.obs, agent.gamma), habits_for(agent, rows)
     masks = np.ones((len(held.states), log.masks.shape[1]), bool)
     masks[held.there], masks[held.starts], masks[held.here] = rows.next_masks, starts.masks, rows.masks
 
     if isinstance(agent, RandomAgent):
-        policy, matching = (
-            _at_random(masks if masks.size else np.ones((len(masks), agent.actions.count), bool)),
-            np.arange(rows.size),
-        )
+        allowed = (masks if masks.size else np.ones((len(masks), agent.actions.count), bool)).nonzero()
+        policy, matching = Pairs(allowed[0], allowed[1], np.ones(len(allowed[0]))), np.arange(rows.size)
     else:
         chosen = np.zeros((copies, len(held.states)), np.int64)
         for part in range(copies):
@@ -50,24 +49,15 @@ def judge(agent: Agent, log: Log, report: Callable[[str], None]) -> LogResult:
             chosen[part] = _choices(pupil, held.states, masks, habits)
         policy, matching = _any_of(chosen), np.flatnonzero(habits.made == chosen[rows.units % parts, held.here])
     if len(matching) < _FEWEST_ROWS:
-        return _result(log, agent.gamma, None, 0.0)
-    learned, logged = held.of(policy, matching, habits.made[matching]), held.of_the_log()
-    intervals = [_interval(found, rows.units) for found in (learned, logged, _less(learned, logged))]
-    return _result(
-        log, agent.gamma, intervals, coverage(held.positions, (held.here, habits.made), policy, learned.flows)
-    )
+        return _unknown(log, agent.gamma)
+    return _compared(agent, log, held, habits, policy, matching)
 
 
-def _any_of(chosen: np.ndarray) -> Choices:
+def _any_of(chosen: np.ndarray) -> Pairs:
     """The policy that follows any one of the copies at each step. `chosen` is [copies, states]."""
     copies, count = chosen.shape
     firsts, pairs = groups((chosen * count + np.arange(count)).ravel())
-    return Choices(firsts % count, chosen.ravel()[firsts], np.bincount(pairs) / copies)
-
-
-def _at_random(allowed: np.ndarray) -> Choices:
-    states, choices = allowed.nonzero()
-    return Choices(states, choices, 1 / allowed.sum(axis=1)[states])
+    return Pairs(firsts % count, chosen.ravel()[firsts], np.bincount(pairs) / copies)
 
 
 def _choices(agent: Agent, states: np.ndarray, masks: np.ndarray, habits: Habits) -> np.ndarray:
@@ -80,16 +70,38 @@ def _choices(agent: Agent, states: np.ndarray, masks: np.ndarray, habits: Habits
     return np.square(gaps).sum(axis=2).argmin(axis=1)
 
 
-def _less(first: Estimate, second: Estimate) -> Estimate:
-    return Estimate(
-        first.at_starts - second.at_starts, first.errors - second.errors, first.bias - second.bias, first.flows
+def _compared(agent: Agent, log: Log, held: HeldOut, habits: Habits, policy: Pairs, matching: np.ndarray) -> LogResult:
+    shares, rows, shown = habits.shares[habits.cells.finder()(held.states)], held.log, (held.here, habits.made)
+    is_unusual = shares < shares.max(axis=1, keepdims=True) / 2
+
+    def kinds(states: np.ndarray, choices: np.ndarray) -> np.ndarray:
+        """A departure from the usual choice is where a gain lies, so only another departure can stand in for it."""
+        return np.where(is_unusual[states, choices], -1 - choices, choices)
+
+    learned, logged = held.of(policy._replace(choices=kinds(*policy[:2])), kinds(*shown), matching), held.of_the_log()
+    outcomes = [held.positions[held.there], rows.rewards]
+    near_counts = not agent.axes.discrete.all() or are_telling(held.positions, shown, outcomes)
+    covered = coverage(held.positions, shown, policy, learned.flows, near_counts)
+    # A step that no row bears out may go as badly as steps do. Past the ends of the episodes, anything may happen.
+    doubts = [found.flows.sum() * found.stranded * np.ptp(rows.rewards) / 2 for found in (learned, logged)]
+    doubts[0] += learned.flows.sum() * (1 - covered) * held.surprises.std() / 2
+    # Where noise decides a choice, the parts choose for each other, which up to doubles the variance.
+    is_contested = np.bincount(policy.states, policy.weights < 1)[held.here] > 0
+    learned = learned._replace(errors=learned.errors * np.sqrt(1 + is_contested))
+    gain = learned._replace(**{name: getattr(learned, name) - getattr(logged, name) for name in _DIFFERENCED})
+    found = [_interval(*one, rows.units) for one in zip((learned, logged, gain), (*doubts, max(doubts)), strict=True)]
+    low, high = _possible(log, agent.gamma)
+    bounds = (low, high), (low, high), (low - high, high - low)
+    found = [Interval._make(np.clip(one, *bound).tolist()) for one, bound in zip(found, bounds, strict=True)]
+    return LogResult(
+        *found[0], *found[1:], float(min(covered, 1 - learned.stranded)), log.size, int(log.starts.sum()), agent.gamma
     )
 
 
-def _interval(found: Estimate, units: np.ndarray) -> Interval:
+def _interval(found: Estimate, doubt: float, units: np.ndarray) -> Interval:
     # Errors are independent from row to row only if the states are Markov. Those of episodes are in any case.
     squares = max(found.errors**2, np.bincount(units, found.errors) ** 2, key=np.sum)
-    variance = squares.sum() + found.bias**2 + found.at_starts.var() / len(found.at_starts)
+    variance = squares.sum() + found.bias**2 + doubt**2 + found.at_starts.var() / len(found.at_starts)
     shares = squares / (variance or 1.0)
     freedom = max(3 / max(shares @ shares, 1e-9), 2)  # few, if a few errors make most of the variance
     value, half = float(found.at_starts.mean()), scipy.stats.t.ppf(0.975, freedom) * variance**0.5
@@ -104,13 +116,6 @@ def _possible(log: Log, gamma: float) -> tuple[float, float]:
     return float(prospects.min()), float(prospects.max())
 
 
-def _result(log: Log, gamma: float, intervals: list[Interval] | None, covered: float) -> LogResult:
-    low, high = _possible(log, gamma)
-    bounds, found = (
-        [(low, high), (low, high), (low - high, high - low)],
-        intervals or [Interval(math.nan, -math.inf, math.inf)] * 3,
-    )
-    learned, logged, gain = (
-        Interval._make(np.clip(one, *bound).tolist()) for one, bound in zip(found, bounds, strict=True)
-    )
-    return LogResult(*learned, logged, gain, float(covered), log.size, int(log.starts.sum()), gamma)
+def _unknown(log: Log, gamma: float) -> LogResult:
+    anything = Interval(math.nan, -math.inf, math.inf)
+    return LogResult(*anything, anything, anything, 0.0, log.size, int(log.starts.sum()), gamma)

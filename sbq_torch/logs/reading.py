@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from .rows import MAX_ROWS
 MAX_BYTES = 4 * 2**30
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # lines, since titles and notes may come first
+_SPARE_CELLS = 3  # past the header's, to catch the rows that run over
 _LONGEST_LINE = 2**20
 
 
@@ -41,7 +43,8 @@ def read_sheet(path: Path, names: Sequence[str]) -> Sheet:
     except (UnicodeError, pl.exceptions.PolarsError, csv.Error) as error:
         if isinstance(error, UnicodeError) or "utf" in str(error).lower():
             raise InputError(f"{path} is neither Parquet nor UTF-8 text; save it as 'CSV UTF-8'") from None
-        raise InputError(f"{path} cannot be read: {str(error).splitlines()[0]:.200}") from None
+        advice = "" if is_parquet else '; look for a stray ". A cell that holds one must be in quotes, with it doubled'
+        raise InputError(f"{path} cannot be read: {str(error).splitlines()[0]:.120}{advice}") from None
     if not len(sheet.rows):
         raise InputError(f"{path} has no rows under its header")
     return sheet
@@ -82,7 +85,14 @@ def _read_parquet(path: Path, names: Sequence[str]) -> Sheet:
     return Sheet(path, columns, 1 + np.arange(len(frame)), "")
 
 
-def _find_header(path: Path, names: Sequence[str]) -> tuple[int, str, list[str]]:
+class _Header(NamedTuple):
+    lines_above: int
+    separator: str
+    names: list[str]
+    line_end: str
+
+
+def _find_header(path: Path, names: Sequence[str]) -> _Header:
     """The line and the separator that show the most of the names."""
     with path.open(encoding="utf-8-sig", newline="") as file:
         lines = list(itertools.islice(iter(lambda: file.readline(_LONGEST_LINE), ""), _HEADER_WITHIN))
@@ -91,32 +101,40 @@ def _find_header(path: Path, names: Sequence[str]) -> tuple[int, str, list[str]]
     wanted, readings = set(map(_plain, names)), []
     for (number, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
         cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-        readings.append((len(wanted & set(map(_plain, cells))), len(cells) > 1, -number, len(cells), separator, cells))
-    _, _, number, _, separator, cells = max(readings)
-    return -number, separator, cells
+        merit = len(wanted & set(map(_plain, cells))), len(cells) > 1, -number, len(cells)
+        readings.append((merit, _Header(number, separator, cells, "\r" if line.endswith("\r") else "\n")))
+    return max(readings)[1]
 
 
 def _read_csv(path: Path, names: Sequence[str]) -> Sheet:
-    above, separator, header = _find_header(path, names)
+    above, separator, header, line_end = _find_header(path, names)
     positions = {name: _position(path, header, name) for name in names}
+    places = [str(at) for at in range(len(header) + _SPARE_CELLS)]
     scan = pl.scan_csv(
         path.resolve(),
         glob=False,
         separator=separator,
+        eol_char=line_end,
         has_header=False,
         skip_lines=above,
-        schema={str(at): pl.String for at in range(len(header) + 1)},  # one more, to catch the rows that run over
+        schema=dict.fromkeys(places, pl.String),
         missing_columns="insert",
         truncate_ragged_lines=True,
-    )
-    _require_size(path, scan.slice(1))
-    cells = scan.slice(1).select(pl.all().str.strip_chars().replace("", None)).with_row_index("row", above + 2)
-    cells = cells.filter(pl.any_horizontal(pl.exclude("row").is_not_null()))
-    kept = [str(at) for at in {*positions.values(), len(header)}]
-    frame = cells.select("row", *kept).collect(engine="streaming")
-    for row in frame["row"].filter(frame[str(len(header))].is_not_null())[:1]:
-        raise InputError(
-            f"{path}, row {row}: it has more cells than the header's {len(header)}; quote those with {separator!r}"
-        )
+    ).slice(1)
+    _require_size(path, scan)
+    every = pl.col(places)
+    cells = scan.select(every.str.strip_chars().replace("", None)).with_row_index("row", above + 2)
+    holds_a_row = every.str.contains(f"{re.escape(line_end)}(.*[{separator}]){{{len(header) - 1}}}")
+    faults = {
+        f"it has more cells than the header's {len(header)}; quote those with {separator!r}": pl.any_horizontal(
+            pl.col(places[len(header) :]).is_not_null()
+        ),
+        "a quote opens here and takes in later rows; close it, or write it twice": pl.any_horizontal(holds_a_row),
+    }
+    kept = cells.filter(pl.any_horizontal(every.is_not_null()))
+    frame = kept.select("row", *map(str, set(positions.values())), **faults).collect(engine="streaming")
+    for fault in faults:
+        for row in frame["row"].filter(frame[fault])[:1]:
+            raise InputError(f"{path}, row {row}: {fault}")
     columns = {name: frame[str(at)].alias(header[at]) for name, at in positions.items()}
     return Sheet(path, columns, frame["row"].to_numpy(), separator)

@@ -12,6 +12,8 @@ from .cells import Cells
 from .columns import Measured, measure
 from .reading import Sheet, read_sheet
 
+_SURE = 4.0  # standard errors
+
 
 class Layout(NamedTuple):
     """Which columns hold what. Either `reward` or `cost` is given."""
@@ -70,55 +72,66 @@ def _successors(episodes: np.ndarray | None, count: int) -> np.ndarray:
     return successors
 
 
-def read_records(path: Path, layout: Layout) -> Records:
-    sheet = read_sheet(path, [*_names(layout), *layout.labels])
-    cells, count, paid = Cells(sheet, _check_roles(sheet, layout)), len(sheet.rows), layout.reward or layout.cost or ""
-    episodes = cells.keys(layout.episode) if layout.episode else None
-    successors = _successors(episodes, count)
-    # An episode may close with a row that has only its last state.
+class _Steps(NamedTuple):
+    """By row of the file."""
+
+    successors: np.ndarray  # the next row of its episode, or -1
+    closing: np.ndarray  # whether it has only its episode's last state, and no decision
+    rewards: np.ndarray
+    terminated: np.ndarray
+
+
+def _steps(sheet: Sheet, cells: Cells, layout: Layout, episodes: np.ndarray | None) -> _Steps:
+    successors, paid = _successors(episodes, len(sheet.rows)), layout.reward or layout.cost or ""
     closing = (successors < 0) & (not layout.next_obs)
     for name in (*layout.actions, paid):
-        closing &= sheet.columns[name].is_null().to_numpy()
+        closing &= cells.blanks(name)
     rewards = cells.numbers(paid, closing) * (1 if layout.reward else -1)
-    terminated = np.zeros(count, bool)
+    is_last = ~closing & ((successors < 0) | closing[successors])
+    terminated = is_last & (layout.last_rows == "end")
     if layout.terminated:
-        terminated = cells.flags(layout.terminated, closing) & sheet.columns[layout.terminated].is_not_null().to_numpy()
-    is_last = np.where(successors < 0, ~closing, closing[successors])
-    terminated = terminated | (
-        is_last & ((layout.last_rows == "end") | (closing & terminated)[successors] & (successors >= 0))
-    )
-    if not (layout.terminated or layout.last_rows) and layout.episode:
-        _require_plain_last_rows(path, rewards[is_last], rewards[~is_last & ~closing])
+        flags = cells.flags(layout.terminated, closing) & ~(closing & cells.blanks(layout.terminated))
+        terminated = flags | ((successors >= 0) & (closing & flags)[successors])
+    elif layout.episode and not layout.last_rows:
+        before = np.flatnonzero((successors >= 0) & is_last[successors])
+        if _look_like_endings(
+            rewards[is_last], rewards[~is_last & ~closing], rewards[successors[before]] - rewards[before]
+        ):
+            raise InputError(
+                f"in {sheet.path}, the rewards suggest that episodes end at their last rows, rather than being cut "
+                "short; name the column that says so with --terminated, or give --last-rows end or --last-rows cut"
+            )
+    return _Steps(successors, closing, rewards, terminated)
+
+
+def _look_like_endings(last: np.ndarray, others: np.ndarray, jumps: np.ndarray) -> bool:
+    """Taken for cut short, real endings would lose what they are about. `jumps` lead to the last rewards."""
+    if not len(others) or not np.ptp(others):
+        return True
+    unlike = np.count_nonzero((last < others.min()) | (last > others.max())) > 1 + len(last) / 20
+    return bool(unlike or abs(jumps.sum()) > _SURE * np.linalg.norm(jumps))
+
+
+def read_records(path: Path, layout: Layout) -> Records:
+    sheet = read_sheet(path, [*_names(layout), *layout.labels])
+    cells = Cells(sheet, _check_roles(sheet, layout))
+    episodes = cells.keys(layout.episode) if layout.episode else None
+    successors, closing, rewards, terminated = _steps(sheet, cells, layout, episodes)
     kept = np.flatnonzero(~closing & (terminated | (successors >= 0) | bool(layout.next_obs)))
     if not len(kept):
         raise InputError(f"{path} has no row with a next state; give --next-obs, --terminated or --last-rows end")
 
-    obs_columns, obs, next_obs = [], [], []
+    (obs, next_obs), obs_columns = np.empty((2, len(kept), len(layout.obs))), []
     for at, name in enumerate(layout.obs):
-        parts, labels = cells.values(
-            [name, *layout.next_obs[at : at + 1]], [None, terminated][: 1 + bool(layout.next_obs)]
-        )
-        after = parts[1] if layout.next_obs else parts[0][successors]
-        obs.append(parts[0][kept])
-        next_obs.append(np.where(terminated, parts[0], after)[kept])
-        obs_columns.append(measure(sheet.columns[name].name, [obs[-1], next_obs[-1]], labels))
-    action_columns, actions = [], []
-    for name in layout.actions:
+        after = layout.next_obs[at : at + 1]
+        parts, labels = cells.values([name, *after], [None, *(terminated for _ in after)])
+        obs[:, at] = parts[0][kept]
+        next_obs[:, at] = np.where(terminated, parts[0], parts[1] if after else parts[0][successors])[kept]
+        obs_columns.append(measure(sheet.columns[name].name, [obs[:, at], next_obs[:, at]], labels))
+    actions, action_columns = np.empty((len(kept), len(layout.actions))), []
+    for at, name in enumerate(layout.actions):
         (values,), labels = cells.values([name], [closing])
         action_columns.append(found := measure(sheet.columns[name].name, [values[kept]], labels, is_action=True))
-        actions.append(
-            np.searchsorted(found.column.labels, values[kept]) if found.column.labels and not labels else values[kept]
-        )
-    stacked = map(np.column_stack, (obs, actions, next_obs))
-    columns = next(stacked), next(stacked), rewards[kept], next(stacked), terminated[kept]
-    return Records(*columns, None if episodes is None else episodes[kept], obs_columns, action_columns, count)
-
-
-def _require_plain_last_rows(path: Path, last: np.ndarray, others: np.ndarray) -> None:
-    """Taken for cut short, episodes that really end would lose what they are about."""
-    if len(others) and np.ptp(others) and ((last < others.min()) | (last > others.max())).sum() <= 1 + len(last) / 20:
-        return
-    raise InputError(
-        f"in {path}, the rewards suggest that episodes end at their last rows, rather than being cut short; "
-        "name the column that says so with --terminated, or give --last-rows end or --last-rows cut"
-    )
+        actions[:, at] = np.searchsorted(found.column.numbers, values[kept]) if found.column.numbers else values[kept]
+    columns = obs, actions, rewards[kept], next_obs, terminated[kept], None if episodes is None else episodes[kept]
+    return Records(*columns, obs_columns, action_columns, len(sheet.rows))

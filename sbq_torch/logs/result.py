@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-ENOUGH_COVERAGE = 0.5  # below this, an estimate is mostly a guess from other states
+ENOUGH_COVERAGE = 0.8  # below this, too much of an estimate is a guess from other states
 
 
 class Interval(NamedTuple):

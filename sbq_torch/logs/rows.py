@@ -11,6 +11,7 @@ from sbq_torch.jit import native, signed, unsigned
 from sbq_torch.streams import scramble
 
 MAX_ROWS = 20_000_000
+_LARGEST_REWARD = 1e100
 _FEWEST_UNITS = 60  # longer episodes are cut into stretches, so that there are about this many to share out
 
 
@@ -65,6 +66,10 @@ def as_log(rows: Transitions, episodes: Any) -> Log:
     count = len(rows.rewards)
     if not 0 < count <= MAX_ROWS:
         raise InputError(f"a log needs from 1 to {MAX_ROWS:,} rows, not {count:,}")
+    for row in np.flatnonzero(np.abs(rows.rewards) > _LARGEST_REWARD)[:1]:
+        raise InputError(
+            f"a reward is {rows.rewards[row]:g}, and those of a log must be within {_LARGEST_REWARD:g} of 0"
+        )
     order, ends = (np.arange(count), rows.ends) if episodes is None else _by_episode(episodes, rows.terminated)
     keys = keys_for(rows.obs, rows.actions, rows.rewards, rows.next_obs, rows.terminated)
     starts, units = np.zeros(count, bool), np.zeros(count, np.int64)

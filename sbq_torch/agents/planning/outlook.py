@@ -14,10 +14,14 @@ _SEEKING_HOPE = 30  # enough that a small doubt outweighs the cost of finding ou
 _PROMISING = 0.05  # of the way from the worst prospect to the best
 
 
+def is_flat(links: Any) -> bool:
+    """Whether most transitions pay the same."""
+    return bool(2 * np.count_nonzero(links["reward"] == np.median(links["reward"])) > len(links))
+
+
 def _is_seeking(links: Any, agreement: float) -> bool:
     """Whether the best rewards may be hidden, as a goal is. If they are spread over a noisy task, they show a slope."""
-    is_flat = 2 * np.count_nonzero(links["reward"] == np.median(links["reward"])) > len(links)
-    return bool(links["ended"].any() or agreement > _PREDICTABLE or is_flat)
+    return bool(links["ended"].any() or agreement > _PREDICTABLE or is_flat(links))
 
 
 def set_outlook(agent: State, optimism: float, agreement: float) -> None:

@@ -15,6 +15,7 @@ from ..rows import Log, distinct
 
 _FOR_BINS = 100_000  # rows
 _PRIOR_ROWS = 4  # that the noise of all pairs counts for, in the noise of one
+_CREDIT = 12  # visits that every state is granted, so that the common actions are usable in all
 _TIE_BREAK = 0.01
 
 
@@ -34,6 +35,9 @@ class Counts:
         self._habits = habits_of(log, agent.actions, self.factors, by_state=True)
         cells = self._habits.cells.finder()(self.factors.observations(self.states))
         self._shares, self.usable = self._habits.shares[cells], self._habits.supported[cells] & ~self.forbidden
+        # A kernel could reach further, but no held-out row would then bear it out.
+        expected = (self.visits.sum(axis=1, keepdims=True) + _CREDIT) * self._shares
+        self.usable &= (self.visits > 0) | (expected >= np.minimum(1, expected.max(axis=1, keepdims=True)))
         self.usable |= ~self.forbidden & ~self.usable.any(axis=1, keepdims=True)
 
     def _links(self, log: Log, rows: np.ndarray, next_rows: np.ndarray) -> np.ndarray:

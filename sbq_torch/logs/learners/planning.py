@@ -7,7 +7,7 @@ from sbq_torch.agents.planning.agent import PrioritizedSweeping
 from sbq_torch.agents.planning.evidence import fit_kernel, weigh_kernel
 from sbq_torch.agents.planning.graph import Plan
 from sbq_torch.agents.planning.model import pools
-from sbq_torch.agents.planning.outlook import set_outlook
+from sbq_torch.agents.planning.outlook import is_flat, set_outlook
 from sbq_torch.agents.planning.planner import solve
 from sbq_torch.agents.planning.state import SOBER, links_of
 
@@ -17,6 +17,7 @@ from .counts import Counts
 _KERNEL_LINKS = 50_000
 _WORK = 6e8  # for a plan, in backups
 _PLANNABLE_PAIRS = 2**20  # with about this work
+_STEERED = 0.5  # the chance that two tries of a pair agree
 _MOST_GUESSED = 0.05  # of the steps
 _ROUGH, _FINE = np.array([1.0, 1e9]), np.array([1e-4, 1e9])  # the precision of each view; hope plays no part
 
@@ -38,12 +39,15 @@ def learn(agent: PrioritizedSweeping, log: Log) -> Caution:
 
 
 def _plan(agent: PrioritizedSweeping, counts: Counts) -> Caution | None:
-    """None if there is no kernel, or it leads to too many states to work out. Choices would then rest on guesses."""
+    """None if there is no kernel to trust, or it leads to so many states that choices would rest on guesses."""
     state, seen = agent._bound().value, len(counts.states)
     state = state._replace(kernel=fit_kernel(state, counts.factors.sizes, _KERNEL_LINKS)[0])
     if not pools(state):
         return None
     table, agreement = state.table, weigh_kernel(state)[0]
+    # Where moves are mostly up to the agent, rules have exceptions such as walls, and a log steers round those.
+    if agreement > _STEERED or is_flat(counts.links):
+        return None
     usable, fears = np.vstack([counts.usable, counts.visits.any(axis=0)]), np.zeros(1)
     for precision in (_ROUGH, _FINE):  # the noise in the values depends on the values
         set_outlook(state, agent.optimism, agreement)
