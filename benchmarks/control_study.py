@@ -36,9 +36,9 @@ GOALS = {
     "Reacher-v5": Goal(-6, 50_000),
 }
 RACED = [task for task, goal in GOALS.items() if goal.baseline]
-SEEDS, EPISODES = range(15, 20), 20
+SEEDS, EPISODES = range(20, 25), 20
 RACE_SEEDS = {"q-measure": SEEDS[:3], "dqn": range(3), "sac": range(3)}
-UNEVEN = ["Acrobot-v1", "MountainCar-v0", "Pendulum-v1"]  # returns vary most with the start, so they get 100 episodes
+UNEVEN = ["Acrobot-v1", "MountainCar-v0", "Pendulum-v1", "LunarLander-v3"]  # their returns vary most: 100 episodes
 MOMENTS = (1, 1.25, 1.5, 1.75, 2)  # in budgets
 HIDDEN = {"sensed_pole": ("dense_encoder", 100_000), "Catch": ("picture_encoder", 50_000)}
 DQN_TRIALS = {

@@ -17,7 +17,7 @@ from sbq_torch.agents.planning.kernel.cells import groups, is_function
 from sbq_torch.agents.q_measure.features import waves
 from sbq_torch.agents.q_measure.features.prior import Prior, relative_bandwidth
 
-from .neighbours import nearest, positions_of, reduced
+from .neighbours import are_telling, nearest, positions_of, reduced
 from .rows import Log, distinct
 
 _WAVES, _ROWS_PER_WAVE, _RIDGE = 256, 20, 0.01
@@ -29,7 +29,7 @@ _LARGEST_GAMMA = 1 - 1e-6
 class Pairs(NamedTuple):
     states: np.ndarray
     choices: np.ndarray
-    weights: np.ndarray  # the rows that show each; or for a policy, the share of the copies that choose it
+    weights: np.ndarray  # the rows that show each; or for a policy, its share of its state's steps
 
 
 class Estimate(NamedTuple):
@@ -43,10 +43,12 @@ class Estimate(NamedTuple):
 class HeldOut:
     """Rows, and the first states of episodes, as positions in a list of the distinct `states`."""
 
-    def __init__(self, log: Log, starts: np.ndarray, gamma: float) -> None:
+    def __init__(self, log: Log, made: np.ndarray, starts: np.ndarray, gamma: float, discrete: bool) -> None:
         self.log, self._gamma = log, min(gamma, _LARGEST_GAMMA) * ~log.terminated
         self.states, (self.here, self.there, self.starts) = distinct(log.obs, log.next_obs, starts)
         self.positions = positions_of(self.states)
+        outcomes = [self.positions[self.there], log.rewards]
+        self.near_counts = not discrete or are_telling(self.positions, (self.here, made), outcomes)
         self._smooth = self._logged_values()
         self.surprises = log.rewards + self._gamma * self._smooth[self.there] - self._smooth[self.here]
         self._places = reduced(self.positions, self._smooth)
@@ -76,8 +78,10 @@ class HeldOut:
         shown, every = Pairs(here[firsts], made[rows[firsts]], np.bincount(pairs)), np.arange(len(rows))
         means = scipy.sparse.csr_array((1 / shown.weights[pairs], (pairs, every)))
         moves = means @ scipy.sparse.csr_array((gamma, (every, there)), (len(rows), count))
-        is_certain = len(rows) >= 2 * len(firsts) and is_function(pairs, there)
-        enough = 1 if is_certain and is_function(pairs, self.surprises[rows]) else _ENOUGH_ROWS
+        is_certain = len(rows) >= 2 * len(firsts) and all(
+            is_function(pairs, x) for x in (there, self.log.rewards[rows])
+        )
+        enough = _ENOUGH_ROWS if self.near_counts and not is_certain else 1
         near, far = self._stitches(policy, shown, self._logged(policy, made), enough)
         totals = np.bincount(policy.states, near.sum(axis=1))[policy.states]
         choosing = scipy.sparse.csr_array((1 / totals, (policy.states, np.arange(len(totals)))))
@@ -121,7 +125,7 @@ class HeldOut:
         found = nearest(self._places, shown, (wanted.states[short], wanted.choices[short]), 2 * _NEIGHBOURS)
         stitches = []
         for part in np.split(found, 2, axis=1):
-            weights = shown.weights[part].clip(max=enough) * ((part != itself[short, None]) + 1e-9)
+            weights = (part != itself[short, None]) + 1e-9
             weights *= (lacking * wanted.weights)[short, None] / weights.sum(axis=1, keepdims=True)
             borrowed = scipy.sparse.csr_array((weights.ravel(), (short.repeat(_NEIGHBOURS), part.ravel())), shape)
             stitches.append(own + borrowed)

@@ -57,7 +57,8 @@ def _default_sharpen(agent: "QMeasure") -> float:
 def _default_features(agent: "QMeasure") -> int | None:
     if not wants_features(agent):
         return None
-    return 512 if agent.encoder is not None else min(max(128 * agent.axes.size, 512), 1024)
+    fewest = 768 if agent.actions.continuous else 512
+    return 512 if agent.encoder is not None else min(max(128 * agent.axes.size, fewest), 1024)
 
 
 class QMeasure(CompiledAgent):
@@ -77,7 +78,7 @@ class QMeasure(CompiledAgent):
 
     In feature space:
 
-    features: about how many. By default 128 for each axis, from 512 to 1,024.
+    features: about how many. By default 128 for each axis, from 512, or 768 in a Box, to 1,024.
     encoder: a torch module, or a function that makes one, to train in front of the kernel.
     encoder_rate: the first learning rate of the encoder and of q's weights behind it.
 
@@ -105,7 +106,7 @@ class QMeasure(CompiledAgent):
     kernel: Setting[Kernel | None] = Setting(None, _kernel, fixed=True)
     initial_value: Setting[float | None] = Setting(None, number, fixed=True)
     needs_evidence = Setting(True, flag)
-    persistence = Setting(20.0, number, 0, 1e6)
+    persistence = Setting(10.0, number, 0, 1e6)
     encoder: Setting[Any] = Setting(None, checked_encoder, fixed=True)
     features = Setting(None, whole, 32, 8192, fixed=True, automatic=_default_features)
     encoder_rate = Setting(1e-3, number, 0, above=True, fixed=True)

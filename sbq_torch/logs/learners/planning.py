@@ -45,8 +45,8 @@ def _plan(agent: PrioritizedSweeping, counts: Counts) -> Caution | None:
     if not pools(state):
         return None
     table, agreement = state.table, weigh_kernel(state)[0]
-    # Where moves are mostly up to the agent, rules have exceptions such as walls, and a log steers round those.
-    if agreement > _STEERED or is_flat(counts.links):
+    # On the way to a goal, rules have exceptions such as walls, and a log steers round those.
+    if is_flat(counts.links) or (agreement > _STEERED and counts.links["ended"].any()):
         return None
     usable, fears = np.vstack([counts.usable, counts.visits.any(axis=0)]), np.zeros(1)
     for precision in (_ROUGH, _FINE):  # the noise in the values depends on the values

@@ -16,6 +16,7 @@ class Prior(NamedTuple):
     noise: float = 3.0  # the variance of a return, over the square of the mean TD error
     c: float = 2.0
     n_steps: int = 4
+    sweeps: int = 5  # after each block
     epsilon: str = "polynomial(1.0, 0.6, 700.0)"
 
 
@@ -36,6 +37,8 @@ def prior_for(agent: Any) -> Prior:
     prior = Prior(0.2, 2.0, (1.3, 1.8))
     if agent.actions.continuous:  # where exploring disturbs every step
         prior = prior._replace(advantage_size=0.3, epsilon="polynomial(1.0, 0.9, 1000.0)")
+    if agent.axes.size <= _FEW_AXES and agent.actions.continuous:  # no return is quite greedy, so sweeps do the work
+        return prior._replace(n_steps=2, sweeps=10, epsilon="polynomial(1.0, 0.7, 1000.0)")
     if agent.axes.size <= _FEW_AXES:
         return prior
     return prior._replace(doubt=0.0 if agent.actions.continuous else 7e-5, c=3.5, n_steps=8)

@@ -19,7 +19,7 @@ from .scale import note_rewards
 from .waves import Waves, features_of, parts_of
 
 _BLOCK = 512
-_SWEEPS, _PROBES = 5, 2
+_PROBES = 2
 # A sweep's policy has errors of its own, which averages cancel. By row of the weights: the c of each average.
 _AVERAGES = np.array([[3.0], [10.0], [np.inf]])
 _OUTGROWN = 1.5
@@ -133,7 +133,7 @@ class FeatureStore(InFeatureSpace):
         weights, ridge = state.weights[LATEST], agent._arrays["feature_ridge"]
         doubt = self.prior.doubt * float(sums.mu[0, 0])
         sweep = measures.Sweep(sums, state.scale[0], features[:, : self.cuts[1]], ridge.item() + doubt)
-        for _ in range(_SWEEPS):
+        for _ in range(self.prior.sweeps):
             weights = sweep(self._suprema(agent, parts_of(state.waves, features, weights), allowed))
         noise = self.prior.noise * agent._arrays["feature_error"].item() ** 2
         ridge[:] = sweep.likelier_ridge(ridge.item(), weights, noise, sweep.freedom(agent.rng, _PROBES))
