@@ -94,7 +94,7 @@ def true_return(task, policy, gamma):
 @pytest.fixture
 def one_copy(monkeypatch):
     """As for a large log, which is quicker."""
-    monkeypatch.setattr(judging, "_ALL_FOLDS_UP_TO", 0)
+    monkeypatch.setattr(judging, "_MOST_ROWS", 0)
 
 
 @pytest.mark.parametrize("case", FINITE)

@@ -46,15 +46,10 @@ def fit_file(
     report(f"reading {path}")
     records = read_records(path, layout)
     built, records = _build(cls, records, settings)
-    obs, actions, next_obs = (
-        built.axes.shaped(records.obs),
-        built.actions.axes.shaped(records.actions),
-        built.axes.shaped(records.next_obs),
-    )
+    obs, next_obs = built.axes.shaped(records.obs), built.axes.shaped(records.next_obs)
+    columns = obs, built.actions.axes.shaped(records.actions), records.rewards, next_obs, records.terminated
+    result = fit_log(built, *columns, records.episodes, report=report)
     with folder.locked():
-        result = fit_log(
-            built, obs, actions, records.rewards, next_obs, records.terminated, records.episodes, report=report
-        )
         report(f"writing {out}")
         names = Names(*([found.column for found in part] for part in (records.obs_columns, records.action_columns)))
         page = report_page(path.name, built, result, records, names, layout)

@@ -8,6 +8,7 @@ import polars as pl
 import torch
 
 from sbq_torch.agents.base import Agent
+from sbq_torch.agents.hooks import has_values
 from sbq_torch.agents.tabular.tables import Tables
 from sbq_torch.errors import InputError
 from sbq_torch.spaces.factors import Factors
@@ -16,6 +17,7 @@ from sbq_torch.storage.files import inert
 from .columns import Column, Names
 
 MAX_STATES = 2**20 - 1  # what a spreadsheet shows under a header
+_AT_ONCE = 2**15  # rows
 Allowed = Callable[[np.ndarray], np.ndarray]  # vectors -> [rows, actions], with no action where they are not known
 
 
@@ -42,7 +44,7 @@ def states_to_list(agent: Agent) -> tuple[np.ndarray, bool]:
     return np.unique(seen, axis=0), False
 
 
-def shown(column: Column, values: np.ndarray, whole: bool, text: Callable[[str], str] = str) -> pl.Series:
+def _shown(column: Column, values: np.ndarray, whole: bool, text: Callable[[str], str] = str) -> pl.Series:
     """Positions among labels become the labels."""
     if column.labels:
         labels = (
@@ -63,7 +65,7 @@ def state_columns(
     found, axes = [], factors.axes
     for axis, (column, cuts, levels) in enumerate(zip(columns, factors.cuts, digits.T, strict=True)):
         if axes.discrete[axis]:
-            found.append((column.name, shown(column, levels + axes.low[axis], True, text)))
+            found.append((column.name, _shown(column, levels + axes.low[axis], True, text)))
         elif column.levels and np.array_equal(np.searchsorted(cuts, column.levels, "right"), np.arange(len(cuts) + 1)):
             found.append((column.name, _plainly(column.levels).gather(levels)))
         else:
@@ -79,7 +81,7 @@ def action_columns(
     agent: Agent, columns: list[Column], codes: np.ndarray, text: Callable[[str], str] = str
 ) -> list[tuple[str, pl.Series]]:
     parts = zip(columns, agent.actions.vectors(codes).T, agent.actions.axes.discrete, strict=True)
-    return [(column.name, shown(column, values, whole, text)) for column, values, whole in parts]
+    return [(column.name, _shown(column, values, whole, text)) for column, values, whole in parts]
 
 
 def _visits(agent: Agent, vectors: np.ndarray) -> np.ndarray | None:
@@ -96,37 +98,37 @@ def _ranking(agent: Agent, values: np.ndarray) -> pl.Series:
     return pl.Series([inert(" > ".join(row)) for row in names[np.argsort(-values, axis=1, kind="stable")]])
 
 
+def _among_finite(values: np.ndarray, usable: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
+    """The best codes, and their values and leads. Where no action is known to be usable, all are."""
+    among = np.where(usable | ~usable.any(axis=1, keepdims=True), values, -np.inf)
+    second, best = np.sort(np.pad(among, ((0, 0), (1, 0)), constant_values=-np.inf))[:, -2:].T
+    return among.argmax(axis=1), {"value": best, "lead": pl.Series(best - second).replace(np.inf, None)}
+
+
 def policy_frame(agent: Agent, names: Names, digits: np.ndarray, masked: bool, allowed: Allowed | None) -> pl.DataFrame:
     """Where actions are `masked` and not known to be `allowed`, the action is the best of those that were tried."""
-    factors = factors_of(agent)
-    vectors, every = factors.observations(digits), np.arange(len(digits))
-    obs, visits, evidence = agent.axes.shaped(vectors), _visits(agent, vectors), dict[str, Any]()
-    if not (greedy := agent._greedy_on() or (agent.actions.continuous and agent._freeze() and agent)):
-        raise InputError(f"{type(agent).__name__} acts by Python code of its own, which has no values to list")
+    factors, greedy = factors_of(agent), agent if agent.actions.continuous else agent._greedy_on()
+    if greedy is None or not (has_values(agent) or agent.actions.count):
+        raise InputError(f"{type(agent).__name__} acts by code of its own, which has no values to list")
+    vectors = factors.observations(digits)
+    obs, visits, blank = agent.axes.shaped(vectors), _visits(agent, vectors), [None] * len(vectors)
     with torch.no_grad():
-        values = torch.cat([greedy(part) for part in np.array_split(obs, 1 + len(obs) // 2**15)]).double().cpu().numpy()
+        values = torch.cat([greedy(part) for part in np.array_split(obs, 1 + len(obs) // _AT_ONCE)]).cpu().numpy()
+    evidence: dict[str, Any]
     if agent.actions.continuous:
-        codes, evidence["value"] = agent.actions.codes(agent.predict(obs, deterministic=True)[0]), values[:, 0]
+        codes, evidence = agent.actions.codes(agent.predict(obs, deterministic=True)[0]), {"value": values[:, 0]}
     else:
         usable = allowed(vectors) if allowed else np.zeros(values.shape, bool)
         if masked and visits is not None:
             usable |= (visits > 0) & ~usable.any(axis=1, keepdims=True)
-        among = np.where(usable | ~usable.any(axis=1, keepdims=True), values, -np.inf)
-        codes, (second, best) = (
-            among.argmax(axis=1),
-            np.sort(np.pad(among, ((0, 0), (1, 0)), constant_values=-np.inf))[:, -2:].T,
-        )
-        evidence |= {"value": best, "lead": pl.Series(best - second).replace(np.inf, None)}
-        evidence["visits"] = [None] * len(obs) if visits is None else visits[every, codes]
-    evidence["state_visits"] = [None] * len(obs) if visits is None else visits.sum(axis=1)
+        codes, evidence = _among_finite(values, usable)
+        evidence["visits"] = blank if visits is None else visits[np.arange(len(codes)), codes]
+    evidence["state_visits"] = blank if visits is None else visits.sum(axis=1)
     if masked:
         evidence["ranking"] = _ranking(agent, values)
+    theirs = state_columns(factors, names.obs, digits, inert) + action_columns(agent, names.actions, codes, inert)
     frame: dict[str, Any] = {}
-    for name, column in [
-        *state_columns(factors, names.obs, digits, inert),
-        *action_columns(agent, names.actions, codes, inert),
-        *evidence.items(),
-    ]:
+    for name, column in [*theirs, *evidence.items()]:
         while inert(name) in frame:
             name = f"policy_{name}"
         frame[inert(name)] = column

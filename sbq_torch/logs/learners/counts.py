@@ -1,5 +1,7 @@
 """A log as counts of distinct transitions, the values that they give, and a table's `Caution` from any such values."""
 
+import math
+
 import numpy as np
 
 from sbq_torch.agents import early
@@ -16,6 +18,7 @@ from ..rows import Log, distinct
 _FOR_BINS = 100_000  # rows
 _PRIOR_ROWS = 4  # that the noise of all pairs counts for, in the noise of one
 _CREDIT = 12  # visits that every state is granted, so that the common actions are usable in all
+_THIN_LOG = 100_000  # rows, up to which an action needs only one row in a state, logged or to be expected
 _TIE_BREAK = 0.01
 
 
@@ -35,9 +38,10 @@ class Counts:
         self._habits = habits_of(log, agent.actions, self.factors, by_state=True)
         cells = self._habits.cells.finder()(self.factors.observations(self.states))
         self._shares, self.usable = self._habits.shares[cells], self._habits.supported[cells] & ~self.forbidden
-        # A kernel could reach further, but no held-out row would then bear it out.
-        expected = (self.visits.sum(axis=1, keepdims=True) + _CREDIT) * self._shares
-        self.usable &= (self.visits > 0) | (expected >= np.minimum(1, expected.max(axis=1, keepdims=True)))
+        # A kernel could reach further, but too few held-out rows would then bear it out. A larger log can ask for more.
+        wanted = math.sqrt(max(log.size / _THIN_LOG, 1.0))
+        rows = np.maximum((self.visits.sum(axis=1, keepdims=True) + _CREDIT * wanted) * self._shares, self.visits)
+        self.usable &= rows >= np.minimum(wanted, rows.max(axis=1, keepdims=True))
         self.usable |= ~self.forbidden & ~self.usable.any(axis=1, keepdims=True)
 
     def _links(self, log: Log, rows: np.ndarray, next_rows: np.ndarray) -> np.ndarray:
@@ -91,6 +95,7 @@ class Counts:
         ending = np.average(links["ended"], weights=links["count"])
         typical = np.average(links["reward"], weights=links["count"]) / (1 - self.gamma * (1 - ending))
         values = np.where(acted, self._optimal_q(np.zeros(self.shape), typical).max(axis=1), typical)
+        values[~acted] = values.min()
         penalties = np.where(tried, self.fears(values)[:-1] / np.sqrt(self.visits.clip(1)), np.inf)
         least = np.where(acted, penalties.min(axis=1), 0.0)[:, None]
         q = np.where(tried, self._optimal_q(penalties - least, values.min()) - least, 0.0)
