@@ -293,6 +293,8 @@ def test_what_cannot_be_fitted_is_refused_and_leaves_the_agent_new(monkeypatch):
         fit_log(Own(GRID, FOUR), *log)
     with pytest.raises(InputError, match="needs a new agent"):
         fit_log(QLearning(GRID, FOUR).fit(*log), *log)
+    with pytest.raises(InputError, match="use a Box"):
+        fit_log(QLearning(GRID, spaces.Discrete(5000)), *log)
     with pytest.raises(InputError, match="gamma below 1"):
         fit_log(QLearning(GRID, FOUR, gamma=1), *log)
     with pytest.raises(InputError, match="a label for each"):

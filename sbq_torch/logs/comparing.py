@@ -56,12 +56,12 @@ def unknown(log: Log, gamma: float) -> LogResult:
 
 
 def _learned(held: HeldOut, habits: Habits, trial: Trial) -> Estimate:
-    shares = habits.shares[habits.cells.finder()(held.states)]
-    is_unusual = shares < shares.max(axis=1, keepdims=True) / 2
+    cells, usual = habits.cells.finder()(held.states), habits.shares.max(axis=1)
 
     def kinds(states: np.ndarray, choices: np.ndarray) -> np.ndarray:
         """A departure from the usual choice is where a gain lies, so only another departure can stand in for it."""
-        return np.where(is_unusual[states, choices], -1 - choices, choices)
+        is_unusual = habits.shares[cells[states], choices] < usual[cells[states]] / 2
+        return np.where(is_unusual, -1 - choices, choices)
 
     policy = trial.policy._replace(choices=kinds(trial.policy.states, trial.policy.choices))
     found = held.of(policy, kinds(held.here, habits.made), trial.matching)

@@ -78,11 +78,10 @@ class HeldOut:
         shown, every = Pairs(here[firsts], made[rows[firsts]], np.bincount(pairs)), np.arange(len(rows))
         means = scipy.sparse.csr_array((1 / shown.weights[pairs], (pairs, every)))
         moves = means @ scipy.sparse.csr_array((gamma, (every, there)), (len(rows), count))
-        is_certain = len(rows) >= 2 * len(firsts) and all(
-            is_function(pairs, x) for x in (there, self.log.rewards[rows])
-        )
-        enough = _ENOUGH_ROWS if self.near_counts and not is_certain else 1
-        near, far = self._stitches(policy, shown, self._logged(policy, made), enough)
+        outcomes = there, self.log.rewards[rows]
+        is_certain = len(rows) >= 2 * len(firsts) and all(is_function(pairs, outcome) for outcome in outcomes)
+        enough = 1 if is_certain else _ENOUGH_ROWS
+        near, far = self._stitches(policy, shown, self._logged(policy, made), enough if self.near_counts else 1)
         totals = np.bincount(policy.states, near.sum(axis=1))[policy.states]
         choosing = scipy.sparse.csr_array((1 / totals, (policy.states, np.arange(len(totals)))))
         taking, begun = choosing @ near, np.bincount(self.starts, minlength=count) / len(self.starts)

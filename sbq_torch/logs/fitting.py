@@ -13,6 +13,8 @@ from .learning import learn, learner_for
 from .result import LogResult
 from .rows import as_log
 
+MAX_ACTIONS = 4096
+
 
 def fit_log(
     agent: Agent,
@@ -43,6 +45,8 @@ def fit_log(
             f"fit_log needs a new agent, and this one has learned from {agent.steps:,} steps; build another, and give "
             "it all the rows at once"
         )
+    if agent.actions.count > MAX_ACTIONS:
+        raise InputError(f"a log may have {MAX_ACTIONS:,} finite actions, not {agent.actions.count:,}; use a Box")
     if not isinstance(agent, RandomAgent):
         learner_for(agent)
     rows = checked_transitions(agent.axes, agent.actions, (obs, actions, rewards, next_obs, terminated), next_masks)

@@ -22,6 +22,7 @@ FOLDS = 5
 _MOST_ROWS = 300_000  # past which one copy is tested on a third of the log, unless it is a small table
 _MOST_STATES = 300_000  # distinct ones in the rows that judging uses
 _MOST_STARTS = 20_000
+_AT_ONCE = 2**24  # values
 _FEWEST_ROWS = 20
 
 
@@ -47,7 +48,8 @@ def judge(agent: Agent, log: Log, report: Callable[[str], None]) -> LogResult:
     for part in range(copies):
         report(f"testing on held-out episodes, {part + 1} of {copies}")
         learn(pupil := copy.deepcopy(agent), used.take(used.units % parts != part))
-        chosen[part] = _choices(pupil, held.states, masks, habits)
+        for some in np.array_split(np.arange(len(masks)), 1 + len(masks) * habits.shares.shape[1] // _AT_ONCE):
+            chosen[part, some] = _choices(pupil, held.states[some], masks[some], habits)
     matching = np.flatnonzero(habits.made == chosen[of_row, held.here])
     pooled = isinstance(pupil, PlanningSBQ) and len(pupil._kernel().nodes) > 0  # then one state's noise decides little
     contested = (chosen != chosen[0]).any(axis=0) & (not pooled)
