@@ -22,9 +22,11 @@ from sbq_torch import (
     QLearning,
     QMeasure,
     RandomAgent,
+    TabularAgent,
     Trainer,
 )
 from sbq_torch.agents.tabular import frozen
+from sbq_torch.jit import inline
 
 THREE, GRID, VAST = spaces.Discrete(3, start=-1), spaces.MultiDiscrete([4, 5], start=[1, -2]), spaces.MultiBinary(40)
 MIXED = spaces.Tuple([spaces.Discrete(3), spaces.Box(-1.0, 1.0, (1,))])
@@ -115,6 +117,19 @@ def test_a_trace_is_a_function_of_the_actions_too(case):
     traced = torch.jit.trace(agent, (obs, first), check_trace=False)
     torch.testing.assert_close(traced(obs, second), agent(obs, second), rtol=1e-5, atol=1e-4)
     assert not torch.allclose(agent(obs, first), agent(obs, second))
+
+
+def test_rules_that_have_not_yet_been_compiled_are_exported():
+    @inline
+    def values(agent, obs, out):
+        for action in range(len(out)):
+            out[action] = min(obs[0], action)
+
+    class Own(TabularAgent):
+        rules = TabularAgent.rules._replace(q_values=values)
+
+    obs = torch.tensor([[1, 0], [3, 2]])
+    assert torch.export.export(Own(GRID, THREE), (obs,)).module()(obs).tolist() == [[0, 1, 1], [0, 1, 2]]
 
 
 def test_sbqs_tiles_and_merged_states_reach_unseen_states(monkeypatch):

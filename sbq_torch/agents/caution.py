@@ -165,10 +165,11 @@ class Cautious(Hooks):
             bool(stands_alone),
         )
 
-    @functools.cached_property
-    def _guarding(self) -> tuple[Guard, Callable[[np.ndarray], np.ndarray]]:
-        caution = self._caution()
-        return Guard(caution), caution.cells.finder()
+    def _guard_on_cpu(self) -> tuple[Guard, Callable[[np.ndarray], np.ndarray]]:
+        """And what finds its cells. A cached property would not do, as `torch.jit.trace` reads every one."""
+        if "_guarding" not in vars(self):
+            vars(self)["_guarding"] = Guard(caution := self._caution()), caution.cells.finder()
+        return vars(self)["_guarding"]
 
     def _forget_views(self, buffers_changed: bool = True) -> None:
         super()._forget_views(buffers_changed)
@@ -179,7 +180,7 @@ class Cautious(Hooks):
         if is_tracing() or not vectors.is_cpu:
             guard = Guard(self._caution()).on(vectors.device)
             return guard(vectors, guard.cells(vectors), own)
-        guard, find = self._guarding
+        guard, find = self._guard_on_cpu()
         return guard(vectors, torch.from_numpy(find(vectors.detach().double().contiguous().numpy())), own)
 
     def _guarded(self, own: Callable[[], Frozen]) -> Frozen:

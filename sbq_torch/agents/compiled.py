@@ -10,7 +10,7 @@ from sbq_torch.errors import InputError
 from sbq_torch.exploration import Policy
 from sbq_torch.jit import Packed, native
 from sbq_torch.overriding import overrides
-from sbq_torch.spaces.tensors import is_off_cpu, is_tracing, vectors_of
+from sbq_torch.spaces.tensors import is_off_cpu, is_tracing, plain_builtins, vectors_of
 from sbq_torch.streams import below
 
 from .base import Agent, require_masks
@@ -143,7 +143,8 @@ class CompiledAgent(Agent):
     def _freeze(self) -> Frozen:
         if obstacle := self._torch_obstacle():
             raise InputError(f"torch cannot record this {type(self).__name__}: {obstacle}")
-        return self._guarded(self._in_torch)
+        with plain_builtins():
+            return self._guarded(self._in_torch)
 
     def greedy_policy(self) -> GreedyPolicy:
         if not self._acts_by_rules():

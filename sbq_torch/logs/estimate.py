@@ -104,7 +104,8 @@ class HeldOut:
 
     def _stranded(self, visits: np.ndarray) -> float:
         """If the process has not settled when episodes are cut, the chain piles up at their last states."""
-        is_last = np.bincount(self.here, minlength=len(visits)) == 0
+        is_last = np.zeros(len(visits), bool)
+        is_last[self.there], is_last[self.here] = True, False
         usual = np.mean(is_last[self.there] & ~self.log.terminated)
         return max(visits[is_last].sum() / visits.sum() - 2 * usual, 0.0)
 

@@ -1,6 +1,9 @@
 """Batches of observations as tensors, which stay on their device and in a traced graph."""
 
-from collections.abc import Mapping
+import builtins
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,10 +14,25 @@ from sbq_torch.errors import InputError
 from .actions import Actions
 from .axes import Axes
 
+_BUILTINS = {(builtins, "min"): min, (builtins, "max"): max, (math, "pow"): math.pow}
+
 
 def is_tracing() -> bool:
     """Whether torch is recording a graph, in which a value that passed through NumPy would become a constant."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
+@contextlib.contextmanager
+def plain_builtins() -> Iterator[None]:
+    """`torch.export` puts functions of its own in the place of these, and Numba cannot compile those."""
+    theirs = {place: getattr(*place) for place in _BUILTINS}
+    try:
+        for place, function in _BUILTINS.items():
+            setattr(*place, function)
+        yield
+    finally:
+        for place, function in theirs.items():
+            setattr(*place, function)
 
 
 def is_off_cpu(batch: Any) -> bool:
