@@ -64,7 +64,7 @@ def test_it_is_ridge_regression_on_the_targets_that_the_paper_would_form_now():
 def test_gaps_between_actions_are_learned_where_all_states_are_worth_the_same():
     rng = np.random.default_rng(SEEDS[0])
     (obs, next_obs), actions = rng.uniform(-1, 1, (2, 1500, 2)), rng.integers(2, size=1500)
-    agent = QMeasure(box(2), TWO, gamma=0.9, seed=0, **SMALL)
+    agent = QMeasure(box(2), TWO, gamma=0.9, **SMALL)
     agent.fit(obs, actions, obs[:, 0] * (2 * actions - 1), next_obs, np.zeros(1500, bool))
     np.testing.assert_allclose(agent(np.array([[0.5, 0.0], [-0.5, 0.0]])).diff()[:, 0], [1, -1], atol=0.3)
 

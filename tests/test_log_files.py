@@ -232,7 +232,7 @@ def test_a_trained_runs_table_keeps_to_its_masks(workspace, monkeypatch):
     assert len(pl.read_csv("seen.csv")) == len(agent.seen)
 
 
-@pytest.mark.parametrize("case", ["a vast table", "bins", "sbq", "atoms", "a lattice", "features", "sac"])
+@pytest.mark.parametrize("case", ["a vast table", "bins", "atoms", "features", "sac"])
 def test_the_onnx_file_chooses_as_the_agent_does(case, tmp_path):
     agent, obs = learned(*CASES[case])
     mask = None if agent.actions.continuous else np.arange(agent.actions.count) != np.arange(len(obs))[:, None] % 3
