@@ -62,7 +62,8 @@ FAULTS = {
     "'1.500' may mark decimals or thousands": CLEAN.replace(",", ";").replace(".", "").replace(";15;", ";1.500;"),
     "row 5: it has more cells": CLEAN.replace("4,false", "4,false,,5"),
     "row 3: a quote opens here": CLEAN.replace("4,busy", '4,"busy').replace("b,3,calm", 'b,3,calm"'),
-    "'03' is also written with fewer zeros": CLEAN.replace("a,3", "a,03"),
+    "row 2, column 'mood': 'Calm' is also written": CLEAN.replace("a,3,calm", "a,3,Calm"),
+    "'03' is also written in another way": CLEAN.replace("a,3", "a,03"),
     "row 2, column 'stock': '0.5%' is not a plain": "\n".join(
         [LINES[0], *(f"a,{n}.5%,calm,1,2,no" for n in range(30))]
     ),

@@ -147,7 +147,7 @@ def fit(arguments: Namespace) -> None:
     )
     print(f"Read {records.summary(result.episodes)}")
     for found in (*records.obs_columns, *records.action_columns):
-        print(f"  {found.column.name}: {found}")
+        print(f"  {found.column.name}: {found}".encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
     print(f"\n{type(agent).__name__}, with returns discounted by {agent.gamma:g} a step:\n{result}\n")
     suffix = "csv" if all(found.is_discrete for found in records.obs_columns) else "onnx"
     print(f"Report:    {out / REPORT}\nExport it: sbq export {shlex.quote(str(out))} policy.{suffix}")

@@ -8,6 +8,7 @@ import polars as pl
 from .reading import Sheet
 
 _FLAGS = dict.fromkeys(["true", "yes", "y", "t"], 1.0) | dict.fromkeys(["false", "no", "n", "f"], 0.0)
+_FLAG_WORDS = {word for word in _FLAGS if len(word) > 1}  # in a state, a letter may mean anything
 _NO_VALUE = r"^(?i:n/?a|nan|null|#n/a|#(div/0|value|ref|num|null)!|#name\?)$"
 _GROUPED = r"^[+-]?[1-9]\d{{0,2}}\{}\d{{3}}$"  # as in 1,234
 _ZERO_LED = r"^0\d+$"  # as in a postcode
@@ -114,7 +115,7 @@ class Cells:
         texts = [column.cast(pl.String) for column in columns.values()]
         labels = sorted(pl.concat(text.unique().alias("") for text in texts).unique())
         meanings = {label: label for label in labels}
-        if {label.lower() for label in labels} <= _FLAGS.keys() - {"y", "t", "n", "f"}:  # however they are spelled
+        if {label.lower() for label in labels} <= _FLAG_WORDS:  # however they are spelled
             spellings: dict[float, str] = {_FLAGS[label.lower()]: label for label in labels}
             labels, meanings = (
                 [spellings[flag] for flag in sorted(spellings)],
@@ -125,20 +126,19 @@ class Cells:
         return [text.replace_strict(codes, return_dtype=pl.Float64).to_numpy() for text in texts], labels
 
     def _check_labels(self, columns: dict[str, pl.Series]) -> None:
-        """Refuse what looks like numbers that were written with signs, or in two ways."""
-        labels = pl.concat(column.cast(pl.String).unique().alias("") for column in columns.values()).unique()
-        dressed, bare = (
-            labels.filter(labels.str.contains(_DRESSED) & labels.str.contains(r"\D")),
-            labels.str.strip_chars_start("0"),
-        )
-        twice = labels.filter(bare.is_duplicated() & labels.str.contains(r"^\d+$"))
+        """Refuse what looks like numbers with signs on them, or like one label written in two ways."""
+        counts = pl.concat(column.cast(pl.String).alias("label") for column in columns.values()).value_counts()
+        labels = counts.sort("count", "label", descending=True)["label"]
+        dressed = labels.filter(labels.str.contains(_DRESSED) & labels.str.contains(r"\D")).to_list()
+        plain = labels.str.normalize("NFKC").str.to_lowercase().str.replace(r"^0+(\d+)$", "$1")
+        rarer = labels.filter(~plain.is_first_distinct() & ~plain.is_in(list(_FLAG_WORDS))).to_list()
         for name, column in columns.items():
             self._refuse_no_value(name, column)
             if len(dressed) > max(len(labels) / 2, _FEW_LABELS):
-                self._refuse(name, column.is_in(dressed.to_list()), f"{{}} is not a plain number; {_AS_LABELS}")
-        for name, column in columns.items() if len(twice) else ():
-            led = column.is_in(twice.to_list()) & column.str.contains(_ZERO_LED)
-            self._refuse(name, led, f"{{}} is also written with fewer zeros; {_AS_LABELS}")
+                self._refuse(name, column.is_in(dressed), f"{{}} is not a plain number; {_AS_LABELS}")
+            if rarer:
+                advice = "if they are different labels, name the column in --labels"
+                self._refuse(name, column.is_in(rarer), f"{{}} is also written in another way; {advice}")
 
 
 def _is_no_value(column: pl.Series) -> pl.Series:
