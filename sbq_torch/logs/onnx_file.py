@@ -94,9 +94,7 @@ def onnx_bytes(agent: Agent, names: Names, masked: bool, from_log: bool) -> byte
         ):
             program = torch.export.export(module, tuple(inputs.values()), dynamic_shapes=shapes)
             program = program.run_decompositions(_REWRITTEN)
-            converted = torch.onnx.export(
-                program, input_names=list(inputs), output_names=["action"], optimize=False, verbose=False
-            )
+            converted = torch.onnx.export(program, input_names=list(inputs), output_names=["action"], verbose=False)
     finally:
         logger.setLevel(level)
     assert converted is not None
