@@ -126,43 +126,30 @@ def cql(out, jobs):
 # From a file
 
 
-def speed(out, _jobs):
-    """The first line may include compiling."""
-    table, path = [], out / "log.csv"
-    out.mkdir(parents=True, exist_ok=True)
-    cases = [("lost-sales", 10**4), ("lost-sales", 10**6), ("lost-sales", 10**7), ("sysadmin", 10**6)]
-    for name, rows in [*cases, ("sysadmin, 20 machines", 10**6), ("CartPole", 10**6), ("inventory", 10**6)]:
-        obs, actions, rewards, _, terminated, episodes = make_log(name, rows, 0)
-        state, action = (
-            {f"{stem}{at}": part for at, part in enumerate(np.atleast_2d(rows.T))}
-            for stem, rows in (("x", obs), ("a", actions))
-        )
-        pl.DataFrame({"episode": episodes, **state, **action, "reward": rewards, "done": terminated}).write_csv(path)
-        named = [
-            "--obs",
-            *state,
-            "--action",
-            *action,
-            "--reward",
-            "reward",
-            "--episode",
-            "episode",
-            "--terminated",
-            "done",
-        ]
-        script = (
-            "import sys; from sbq_torch.cli import main; assert not main(); print(open('/proc/self/status').read())"
-        )
-        started = time.perf_counter()
-        printed = subprocess.run(
-            [sys.executable, "-c", script, "fit", path, *named, "--out", out / "fit"],
-            check=True,
-            capture_output=True,
-            text=True,
-        ).stdout
-        seconds, peak = time.perf_counter() - started, int(printed.split("VmHWM:")[1].split()[0])
-        table.append([name, f"{rows:,}", f"{path.stat().st_size / 1e6:,.0f}", f"{seconds:.1f}", f"{peak / 1e6:.1f}"])
-        path.unlink()
+def _fit_file(folder, name, rows):
+    """Megabytes, and then the seconds and peak gigabytes of a whole `sbq fit` process."""
+    obs, actions, rewards, _, terminated, episodes = make_log(name, rows, 0)
+    state = {f"x{at}": column for at, column in enumerate(obs.T)}
+    action = {f"a{at}": column for at, column in enumerate(np.atleast_2d(actions.T))}
+    path = folder / "log.csv"
+    pl.DataFrame({"episode": episodes, **state, **action, "reward": rewards, "done": terminated}).write_csv(path)
+    roles = ["--obs", *state, "--action", *action, "--reward", "reward", "--episode", "episode", "--terminated", "done"]
+    script = "from sbq_torch.cli import main; assert not main(); print(open('/proc/self/status').read())"
+    command, started = [sys.executable, "-c", script, "fit", path, *roles, "--out", folder / "fit"], time.perf_counter()
+    cache = {"NUMBA_CACHE_DIR": str(folder)}
+    printed = subprocess.run(command, check=True, capture_output=True, text=True, env=os.environ | cache).stdout
+    seconds, peak = time.perf_counter() - started, int(printed.split("VmHWM:")[1].split()[0])
+    return [f"{figure:,.1f}" for figure in (path.stat().st_size / 1e6, seconds, peak / 1e6)]
+
+
+def speed(_out, _jobs):
+    first = [("lost-sales", 10**4), ("CartPole", 10**4)]
+    large = [(name, 10**6) for name in ("sysadmin", "sysadmin, 20 machines", "CartPole", "inventory")]
+    cases = [*first, *(("lost-sales", 10**power) for power in (4, 6, 7)), *large]
+    with tempfile.TemporaryDirectory() as folder:
+        table = [[name, f"{rows:,}", *_fit_file(Path(folder), name, rows)] for name, rows in cases]
+    for row in table[: len(first)]:
+        row[0] += ", first launch"
     print(markdown(["Task", "Rows", "File, MB", "Seconds", "Peak memory, GB"], table))
 
 
