@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import threadpoolctl
+
 from sbq_torch.agents.base import Agent, require_masks
 from sbq_torch.agents.baselines.random import RandomAgent
 from sbq_torch.agents.transitions import checked_transitions
@@ -55,7 +57,9 @@ def fit_log(
         raise InputError("no row of the log terminates, so its returns are endless at gamma=1; use a gamma below 1")
     if next_masks is not None:
         require_masks(agent, learning=False)
-    result = judge(agent, log, report)
-    report("learning from all the rows")
-    learn(agent, log)
+    # NumPy and SciPy each have threads of their own, which fight over the cores. Nor may results depend on those.
+    with threadpoolctl.threadpool_limits(1, "blas"):
+        result = judge(agent, log, report)
+        report("learning from all the rows")
+        learn(agent, log)
     return result

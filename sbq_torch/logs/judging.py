@@ -20,7 +20,7 @@ from .rows import Log, distinct
 
 FOLDS = 5
 _MOST_ROWS = 300_000  # past which one copy is tested on a third of the log, unless it is a small table
-_MOST_STATES = 300_000  # distinct ones in the rows that judging uses
+_MOST_STATES = 200_000  # distinct ones in the rows that judging uses
 _MOST_STARTS = 20_000
 _AT_ONCE = 2**24  # values
 _FEWEST_ROWS = 20
