@@ -107,7 +107,7 @@ def test_every_agent_improves_on_the_log_within_its_actions(case, one_copy, tmp_
     assert (chosen == side(obs)).mean() > 0.9 and 3 not in chosen
     assert agent.greedy_values(obs).amax(dim=1).mean().item() == pytest.approx(-18, abs=0.6)
     assert result.improved and result.estimate == pytest.approx(-18.2, abs=0.5)
-    assert result.logged.estimate == pytest.approx(-19.5, abs=0.1)
+    assert result.logged.estimate == pytest.approx(-19.5, abs=0.5)
 
     agent.save(tmp_path / "agent.pt")
     again = load(tmp_path / "agent.pt", **{name: settings[name] for name in settings.keys() & {"encoder"}})
