@@ -98,7 +98,7 @@ def test_a_rows_next_state_is_its_episodes_next_row(tmp_path):
         [3, 1, 0, 1, 3, 0, 0],
     ]
     assert transitions(records) == sorted(expected)
-    assert "6 rows" in records.summary(2) and "last rows of 1 " in records.summary(2)
+    assert "6 rows" in records.summary(2) and "state was used: 1." in records.summary(2)
     assert [str(found) for found in records.obs_columns] == ["whole numbers from 2 to 5", "busy, calm"]
 
 

@@ -43,7 +43,7 @@ class Records(NamedTuple):
     def summary(self, episodes: int) -> str:
         ended, last = np.count_nonzero(self.terminated), self.rows_read - len(self.rewards)
         counts = f"{self.rows_read:,} rows in {episodes:,} episode{'s' * (episodes != 1)}, of which {ended:,} ended."
-        return counts + f" The last rows of {last:,} have no next state, so only their own state was used." * bool(last)
+        return counts + f" Last rows with no next state, of which only the state was used: {last:,}." * bool(last)
 
 
 def _names(layout: Layout) -> list[str]:

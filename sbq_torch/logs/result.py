@@ -27,7 +27,7 @@ class LogResult:
     estimate, low, high: the learned policy's return, and its 95% interval. The estimate is NaN if nothing can be said.
     logged: the same for the policy that made the log.
     gain: the same for the first less the second.
-    coverage: the share of the learned policy's steps for which held-out rows show its action, in or near that state.
+    coverage: the share of the learned policy's steps for which the log shows its action, in or near that state.
     """
 
     estimate: float
