@@ -12,7 +12,7 @@ from .neighbours import coverage
 from .result import Interval, LogResult
 from .rows import Log
 
-_FEWEST_ROWS = 20  # with the policy's choice, for anything to be said
+FEWEST_ROWS = 20  # with the policy's choice, for anything to be said
 
 
 class Trial(NamedTuple):
@@ -22,7 +22,7 @@ class Trial(NamedTuple):
 
 
 def compare(log: Log, gamma: float, held: HeldOut, habits: Habits, trial: Trial) -> LogResult:
-    if len(trial.matching) < _FEWEST_ROWS:
+    if len(trial.matching) < FEWEST_ROWS:
         return unknown(log, gamma)
     learned, logged, rows = _learned(held, habits, trial), held.of_the_log(), held.log
     covered = coverage(held.positions, (held.here, habits.made), trial.policy, learned.flows, held.near_counts)
@@ -56,7 +56,7 @@ def unknown(log: Log, gamma: float) -> LogResult:
 
 
 def _learned(held: HeldOut, habits: Habits, trial: Trial) -> Estimate:
-    cells, usual = habits.cells.finder()(held.states), habits.shares.max(axis=1)
+    cells, usual = habits.find(held.states), habits.shares.max(axis=1)
 
     def kinds(states: np.ndarray, choices: np.ndarray) -> np.ndarray:
         """A departure from the usual choice is where a gain lies, so only another departure can stand in for it."""

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from sbq_torch.agents.base import Agent
-from sbq_torch.agents.planning.kernel.cells import first_rows
 from sbq_torch.agents.registry import load
 from sbq_torch.errors import InputError
 from sbq_torch.spaces.axes import Axes
@@ -21,7 +20,7 @@ from sbq_torch.tasks.description import model_of
 from sbq_torch.tasks.protocols import HasFactorNames
 
 from .columns import Column, Names
-from .rows import keys_for
+from .rows import first_among
 from .table import MAX_STATES, Allowed, policy_frame, states_to_list
 
 
@@ -87,8 +86,7 @@ def _allowed_in(agent: Agent, env: Any) -> Allowed | None:
         return None
 
     def allowed(vectors: np.ndarray) -> np.ndarray:
-        known = keys_for(agent.axes.checked(model.observations))
-        rows = first_rows(np.append(known, keys_for(vectors)))[len(known) :]
-        return np.pad(model.allowed, ((0, 1), (0, 0)))[rows.clip(max=len(known))]
+        rows = first_among(agent.axes.checked(model.observations), vectors)
+        return np.pad(model.allowed, ((0, 1), (0, 0)))[rows]
 
     return allowed

@@ -1,6 +1,7 @@
 """What the logged policy does in any state, and so which actions the log supports there."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ class Habits(NamedTuple):
     """A choice is a finite action, or a kind of action in a Box."""
 
     cells: Cells
+    find: Callable[[np.ndarray], np.ndarray]  # vectors -> their cells
     shares: np.ndarray  # [cells, choices]: how often the logged policy makes each
     supported: np.ndarray  # likewise
     choices: np.ndarray  # [cells, choices, axes] in a Box: the mean of the actions of each kind
@@ -148,7 +150,7 @@ def habits_of(log: Log, actions: Actions, factors: Factors, by_state: bool) -> H
         own = _mean_actions(log.actions, made, cell_of_row, visits.shape) if len(visits) else choices[:0]
         choices = np.vstack([np.where(visits[..., None] > 0, own, choices[leaves[: len(visits)]]), choices])
         choices = np.where(actions.axes.discrete, choices.round(), choices).clip(actions.axes.low, actions.axes.high)
-    return Habits(cells, shares, supported, choices, visits, _whitening(log.obs), made)
+    return Habits(cells, cells.finder(), shares, supported, choices, visits, _whitening(log.obs), made)
 
 
 def _whitening(obs: np.ndarray) -> np.ndarray:

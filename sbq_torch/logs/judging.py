@@ -11,7 +11,7 @@ from sbq_torch.agents.planning.agent import PlanningSBQ
 from sbq_torch.agents.planning.kernel.cells import groups
 from sbq_torch.agents.tabular.tables import Tables
 
-from .comparing import Trial, compare, unknown
+from .comparing import FEWEST_ROWS, Trial, compare, unknown
 from .estimate import HeldOut, Pairs
 from .habits import Habits
 from .learning import habits_for, learn
@@ -23,7 +23,6 @@ _MOST_ROWS = 300_000  # past which one copy is tested on a third of the log, unl
 _MOST_STATES = 200_000  # distinct ones in the rows that judging uses
 _MOST_STARTS = 20_000
 _AT_ONCE = 2**24  # values
-_FEWEST_ROWS = 20
 
 
 def judge(agent: Agent, log: Log, report: Callable[[str], None]) -> LogResult:
@@ -33,7 +32,7 @@ def judge(agent: Agent, log: Log, report: Callable[[str], None]) -> LogResult:
     is_quick = log.size <= _MOST_ROWS or (isinstance(agent, Tables) and states <= _MOST_STATES / FOLDS)
     parts, copies = (FOLDS, FOLDS) if is_quick else (3, 1)
     starts, rows = log.take(np.flatnonzero(log.starts)[:_MOST_STARTS]), used.take(used.units % parts < copies)
-    if rows.size < _FEWEST_ROWS or (isinstance(agent, RandomAgent) and agent.actions.continuous):
+    if rows.size < FEWEST_ROWS or (isinstance(agent, RandomAgent) and agent.actions.continuous):
         return unknown(log, agent.gamma)
     habits = habits_for(agent, rows)
     held = HeldOut(rows, habits.made, starts.obs, agent.gamma, bool(agent.axes.discrete.all()))
@@ -77,5 +76,5 @@ def _choices(agent: Agent, states: np.ndarray, masks: np.ndarray, habits: Habits
     codes, axes = agent.actions.codes(chosen), agent.actions.axes
     if not agent.actions.continuous:
         return codes
-    gaps = (habits.choices[habits.cells.finder()(states)] - codes[:, None]) / np.maximum(axes.high - axes.low, 1e-300)
+    gaps = (habits.choices[habits.find(states)] - codes[:, None]) / np.maximum(axes.high - axes.low, 1e-300)
     return np.square(gaps).sum(axis=2).argmin(axis=1)

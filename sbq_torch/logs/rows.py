@@ -1,5 +1,6 @@
 """A log as arrays, in an order that depends on its contents alone, and its division into parts to hold out."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +49,7 @@ def keys_for(*columns: np.ndarray) -> np.ndarray:
     keys = np.zeros(len(columns[0]), np.int64)
     for column in columns:
         floats = np.add(column, 0.0, dtype=float, order="C")  # adding makes -0 the same as 0
-        _mix_into(keys, floats.reshape(len(keys), -1).view(np.int64))
+        _mix_into(keys, floats.reshape(len(keys), math.prod(floats.shape[1:])).view(np.int64))
     return keys
 
 
@@ -60,6 +61,11 @@ def distinct(*matrices: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
         rows[firsts[(a <= firsts) & (firsts < b)] - a] for rows, a, b in zip(matrices, cuts, cuts[1:], strict=False)
     ]
     return np.concatenate(found), np.split(positions, cuts[1:-1])
+
+
+def first_among(known: np.ndarray, sought: np.ndarray) -> np.ndarray:
+    """For each row sought, the first equal one of those known, or their number if there is none."""
+    return first_rows(np.append(keys_for(known), keys_for(sought)))[len(known) :].clip(max=len(known))
 
 
 def as_log(rows: Transitions, episodes: Any) -> Log:
@@ -105,7 +111,7 @@ def _masks(rows: Transitions) -> tuple[np.ndarray, np.ndarray]:
     if not len(rows.next_masks):
         return np.zeros((count, 0), bool), np.zeros((count, 0), bool)
     onward = np.flatnonzero(~rows.terminated)
-    arrivals = first_rows(np.append(keys_for(rows.next_obs)[onward], keys_for(rows.obs)))[len(onward) :]
+    arrivals = first_among(rows.next_obs[onward], rows.obs)
     masks, reached = np.ones_like(rows.next_masks), arrivals < len(onward)
     masks[reached] = rows.next_masks[onward[arrivals[reached]]]
     follows = np.flatnonzero(~rows.ends[:-1])

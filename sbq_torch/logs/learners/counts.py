@@ -36,7 +36,7 @@ class Counts:
             self.forbidden[next_rows[~log.terminated]] = ~log.next_masks[~log.terminated]
             self.forbidden &= self.visits == 0
         self._habits = habits_of(log, agent.actions, self.factors, by_state=True)
-        cells = self._habits.cells.finder()(self.factors.observations(self.states))
+        cells = self._habits.find(self.factors.observations(self.states))
         self._shares, self.usable = self._habits.shares[cells], self._habits.supported[cells] & ~self.forbidden
         # A kernel could reach further, but too few held-out rows would then bear it out. A larger log can ask for more.
         wanted = math.sqrt(max(log.size / _THIN_LOG, 1.0))

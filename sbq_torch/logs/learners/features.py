@@ -24,8 +24,7 @@ _SETTLED = 1e-3  # the change that may still be to come, as a share of the value
 
 
 def learn(agent: QMeasure, log: Log, habits: Habits) -> Caution:
-    store, state, rows = agent._keeper, agent._bound().value, as_block(agent, log)
-    take_in(agent, log)
+    store, state, rows = agent._keeper, agent._bound().value, take_in(agent, log)
     samples.offer(agent, _part(rows, slice(_SAMPLE)), 1.0)
     store.follow_spread(agent, state, None, True)
     sums = store.sums(agent)

@@ -29,7 +29,7 @@ class Onward:
     """The choices that a log's next states offer."""
 
     def __init__(self, log: Log, habits: Habits) -> None:
-        self._habits, self._cells, self._masks = habits, habits.cells.finder()(log.next_obs), log.next_masks
+        self._habits, self._cells, self._masks = habits, habits.find(log.next_obs), log.next_masks
         self._remoteness = remoteness(torch.from_numpy(habits.whitening), torch.from_numpy(log.next_obs)).numpy()
         codes = np.arange(habits.shares.shape[1], dtype=float)[None, :, None]
         # [rows, choices, axes] in a Box, and otherwise one row of codes that serves for all.
@@ -43,11 +43,13 @@ class Onward:
         return found - found.min(axis=1, keepdims=True)
 
 
-def take_in(agent: Any, log: Log) -> None:
+def take_in(agent: Any, log: Log) -> Block:
     """Give QMeasure in feature space the log's steps, its actions as those tried, and the scale of its rewards."""
     agent._arrays["step_count"][0] = log.size
     agent._arrays["actions_tried"][[] if agent.actions.continuous else log.actions] = True
-    note_rewards(agent, as_block(agent, log))
+    rows = as_block(agent, log)
+    note_rewards(agent, rows)
+    return rows
 
 
 def as_block(agent: Any, log: Log) -> Block:
